@@ -1,0 +1,5 @@
+//! Records Intel Processor Trace on Linux.
+
+mod sink;
+
+pub use sink::{Content, Record, Sink};

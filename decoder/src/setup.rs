@@ -1,0 +1,55 @@
+//! How a trace was recorded: what a reader must know before its first byte.
+
+use std::ops::RangeInclusive;
+
+use minicbor::{Decode, Encode};
+
+use crate::clock::{ClockConfig, TscConversion};
+use crate::cpu::CpuModel;
+use crate::ids::Pid;
+
+/// The configuration of a recording.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Encode, Decode)]
+pub struct Setup {
+    /// What wrote the packets.
+    #[n(0)]
+    pub producer: Producer,
+    /// The CPU, which selects the errata to allow for.
+    #[n(1)]
+    pub cpu: Option<CpuModel>,
+    /// The `config` of the PT event, laid out as IA32_RTIT_CTL.
+    #[n(2)]
+    pub config: Option<u64>,
+    /// The parameters of the timing packets.
+    #[n(3)]
+    pub clock: ClockConfig,
+    /// Relates the TSC to perf's clock. Without it, sideband times only give an order.
+    #[n(4)]
+    pub conversion: Option<TscConversion>,
+    /// The address ranges that tracing was limited to, if any.
+    #[n(5)]
+    pub filters: Vec<RangeInclusive<u64>>,
+    /// Whether kernel code was traced, so that the thread can change in mid-flow.
+    #[n(6)]
+    pub kernel: bool,
+    /// Whether a cgroup filter kept other processes out of per-CPU traces, if that is known.
+    #[n(7)]
+    pub cgroup_filter: Option<bool>,
+    /// Set where per-CPU traces also hold the runs of bystanders: then only these processes, and
+    /// those that they fork, are decoded.
+    #[n(8)]
+    pub targets: Option<Vec<Pid>>,
+}
+
+/// What wrote a trace's packets.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Encode, Decode)]
+#[cbor(index_only)]
+pub enum Producer {
+    /// A CPU, as far as the input says.
+    #[default]
+    #[n(0)]
+    Hardware,
+    /// The software recorder. Its flow is exact, but recording distorts its times.
+    #[n(1)]
+    Software,
+}
