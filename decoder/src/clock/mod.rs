@@ -31,3 +31,8 @@ impl std::fmt::Display for Nanos {
         write!(f, "{}.{:09}", self.0 / 1_000_000_000, self.0 % 1_000_000_000)
     }
 }
+
+/// Whether the TSC payload `next` is before `last`. Wrapping at 56 bits is not going back.
+pub(crate) fn goes_back(last: u64, next: u64) -> bool {
+    ((next.wrapping_sub(last) << 8) as i64) < 0
+}

@@ -111,6 +111,14 @@ impl Packet {
         }
     }
 
+    /// Whether the packet may stand between a PSB and its PSBEND.
+    pub(crate) fn is_status(&self) -> bool {
+        use Packet::*;
+        self.is_timing()
+            || matches!(self, Pad | Fup(_) | ModeExec { .. } | ModeTsx { .. })
+            || matches!(self, Pip { .. } | Vmcs(_) | Mnt(_))
+    }
+
     /// Whether the packet only bears on time.
     pub fn is_timing(&self) -> bool {
         matches!(self, Self::Tsc(_) | Self::Tma { .. } | Self::Mtc(_) | Self::Cyc(_) | Self::Cbr(_))

@@ -1,0 +1,117 @@
+//! The code that a trace ran through: images, and the address spaces that map them.
+
+mod space;
+
+use std::fmt::Debug;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use bytes::Bytes;
+
+pub use space::AddressSpace;
+
+/// A number that this process gives out once.
+fn unique() -> u64 {
+    static NEXT: AtomicU64 = AtomicU64::new(0);
+    NEXT.fetch_add(1, Ordering::Relaxed)
+}
+
+/// Stands for one image.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct ImageId(u64);
+
+impl ImageId {
+    /// An id that no other image has.
+    pub fn fresh() -> Self {
+        Self(unique())
+    }
+}
+
+/// Stands for one state of a [`Memory`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Version(u64);
+
+impl Version {
+    /// A version that no other memory has.
+    pub fn fresh() -> Self {
+        Self(unique())
+    }
+}
+
+/// A part of an image whose bytes are at hand.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Extent {
+    /// The offset of the first byte in the image.
+    pub offset: u64,
+    /// The bytes.
+    pub bytes: Bytes,
+}
+
+impl Extent {
+    /// The offset just past the last byte.
+    pub fn end(&self) -> u64 {
+        self.offset.saturating_add(self.bytes.len() as u64)
+    }
+}
+
+/// The unchanging content of a file, or of a piece of generated code.
+pub trait Image: Debug + Send + Sync {
+    /// The same id means the same bytes.
+    fn id(&self) -> ImageId;
+
+    /// The bytes at hand, in order and without overlap. It is first called when they are needed.
+    fn extents(&self) -> &[Extent];
+}
+
+/// What the decoder sees of a process's memory.
+pub trait Memory {
+    /// The region that holds `address`.
+    fn region(&self, address: u64) -> Region;
+
+    /// The same version means the same code at every address.
+    fn version(&self) -> Version;
+}
+
+/// A range of addresses with a single origin.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Region {
+    /// The first address.
+    pub first: u64,
+    /// The last address.
+    pub last: u64,
+    /// Where the bytes come from.
+    pub origin: Origin,
+    /// The byte at each address, or none at all if they are not at hand.
+    pub bytes: Bytes,
+}
+
+/// Where a region's bytes come from.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum Origin {
+    /// Nothing is known to be mapped here.
+    Unmapped,
+    /// The code here was replaced, and the trace's times do not tell which version ran.
+    Ambiguous,
+    /// An image.
+    Image {
+        /// The image.
+        image: ImageId,
+        /// An address minus its offset in the image, wrapping.
+        bias: u64,
+    },
+}
+
+impl Region {
+    fn without_bytes(first: u64, last: u64, origin: Origin) -> Self {
+        Self { first, last, origin, bytes: Bytes::new() }
+    }
+
+    /// The part of this region that is also in `other`, which overlaps it.
+    pub fn within(self, other: &Self) -> Self {
+        let (first, last) = (self.first.max(other.first), self.last.min(other.last));
+        let bytes = match self.bytes.is_empty() {
+            true => self.bytes,
+            false => self.bytes.slice((first - self.first) as usize..=(last - self.first) as usize),
+        };
+        Self { first, last, origin: self.origin, bytes }
+    }
+}

@@ -1,0 +1,251 @@
+//! The steps taken so far.
+//!
+//! A cached step is a fact: given these regions of code, this state and symbol do that. Nothing
+//! ever has to be invalidated, and all processes that have the same regions share the step.
+
+use std::ops::Range;
+
+use rustc_hash::FxHashMap;
+
+use super::program::{Known, Program, Reader, RegionId, bytes_from};
+use super::step::{Effect, Fault, Phase, Rules, State, step};
+use super::transitions::{
+    MAX_PUSHES, NEEDS_ATTENTION, NEEDS_NOTHING, NeedsId, StateId, Transition, Transitions,
+};
+use super::{Pause, Span, Transfer};
+use crate::code::{Memory, Origin};
+use crate::lexer::{Symbol, Token};
+
+/// The index of a step in its cache.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[repr(transparent)]
+pub struct StepId(pub(super) u32);
+
+impl StepId {
+    /// A number below [`StepCache::len`], for tables of one's own.
+    pub fn index(self) -> usize {
+        self.0 as usize
+    }
+}
+
+/// The code that one packet, or one compressed return, shows to have run.
+#[derive(Clone, Copy, Debug)]
+pub struct Step<'a> {
+    /// The pieces of straight-line code, in order.
+    pub spans: &'a [Span],
+    /// Set if tracing pauses after them.
+    pub pause: Option<Pause>,
+}
+
+impl Step<'_> {
+    /// The number of instructions.
+    pub fn instructions(&self) -> u64 {
+        self.spans.iter().map(|span| u64::from(span.instructions)).sum()
+    }
+
+    /// Whether a run begins with this step.
+    pub fn begins_run(&self) -> bool {
+        self.spans.last().is_some_and(|span| span.transfer == Transfer::Begin)
+    }
+}
+
+/// What a step has besides its transition.
+#[derive(Clone, Debug, Default)]
+struct Detail {
+    spans: Range<u32>,
+    needs: NeedsId,
+    pause: Option<Pause>,
+}
+
+/// What a step does that the lockstep loop cannot.
+#[derive(Clone, Debug)]
+pub(super) struct Extras {
+    pub pushes: Vec<u32>,
+    pub gap: Option<Fault>,
+}
+
+/// Holds the steps that [`StepId`]s stand for.
+#[derive(Debug)]
+pub struct StepCache {
+    pub(super) transitions: Transitions,
+    details: Vec<Detail>,
+    pub(super) extras: FxHashMap<StepId, Extras>,
+    spans: Vec<Span>,
+    program: Program,
+    states: Vec<State>,
+    /// The region only keeps apart different programs at the same address.
+    state_ids: FxHashMap<(State, RegionId), StateId>,
+    returns: Vec<u64>,
+    return_ids: FxHashMap<u64, u32>,
+    needs: Vec<Box<[RegionId]>>,
+    needs_ids: FxHashMap<Box<[RegionId]>, NeedsId>,
+    effect: Effect,
+    seen: Vec<RegionId>,
+}
+
+impl Default for StepCache {
+    fn default() -> Self {
+        let transitions = Transitions::default();
+        Self {
+            details: vec![Detail::default(); transitions.all().len()],
+            transitions,
+            extras: FxHashMap::default(),
+            spans: Vec::new(),
+            program: Program::default(),
+            // The first stands in for the idle state.
+            states: vec![State::START],
+            state_ids: FxHashMap::default(),
+            // The first stands for an empty return stack.
+            returns: vec![0],
+            return_ids: FxHashMap::default(),
+            needs: vec![Box::default(); usize::from(NEEDS_ATTENTION) + 1],
+            needs_ids: FxHashMap::from_iter([(Box::default(), NEEDS_NOTHING)]),
+            effect: Effect::default(),
+            seen: Vec::new(),
+        }
+    }
+}
+
+impl StepCache {
+    /// One more than the highest [`StepId::index`].
+    #[expect(clippy::len_without_is_empty, reason = "there are always some empty steps")]
+    pub fn len(&self) -> usize {
+        self.details.len()
+    }
+
+    /// The step that `id` stands for.
+    pub fn step(&self, id: StepId) -> Step<'_> {
+        let Detail { spans, pause, .. } = &self.details[id.index()];
+        Step { spans: &self.spans[spans.start as usize..spans.end as usize], pause: *pause }
+    }
+
+    /// The address of each of a span's instructions.
+    pub fn addresses<'a>(&'a self, span: &Span) -> impl Iterator<Item = u64> + use<'a> {
+        let lengths = &self.program.lengths[span.lengths as usize..][..span.instructions.into()];
+        lengths.iter().scan(span.start, |next, &len| {
+            Some(std::mem::replace(next, next.wrapping_add(len.into())))
+        })
+    }
+
+    /// Where a span's code comes from.
+    pub fn origin(&self, span: &Span) -> Origin {
+        self.program.regions[span.region as usize].origin
+    }
+
+    /// The code from a span's start to the end of its region.
+    pub fn code(&self, span: &Span) -> &[u8] {
+        bytes_from(&self.program.regions[span.region as usize], span.start).unwrap_or_default()
+    }
+
+    /// Whether the cache has outgrown `cap` bytes, or one of its id spaces.
+    pub(super) fn is_full(&self, cap: usize) -> bool {
+        let steps = 128 * (self.details.len() + self.states.len() + self.extras.len());
+        let bytes =
+            steps + size_of_val(&*self.spans) + 32 * self.returns.len() + self.program.bytes();
+        bytes > cap || self.needs.len() >= NeedsId::MAX.into()
+    }
+
+    pub(super) fn state(&self, id: StateId) -> State {
+        self.states[id.0 as usize >> 1]
+    }
+
+    pub(super) fn state_id(&mut self, state: State, region: RegionId) -> StateId {
+        *self.state_ids.entry((state, region)).or_insert_with(|| {
+            self.states.push(state);
+            StateId(
+                (self.states.len() as u32 - 1) << 1
+                    | u32::from(state.phase != Phase::AwaitingReturn),
+            )
+        })
+    }
+
+    /// The address that a return-stack entry stands for.
+    pub(super) fn return_address(&self, entry: u32) -> Option<u64> {
+        (entry != 0).then(|| self.returns[entry as usize >> Token::KIND_BITS])
+    }
+
+    /// The return-stack entry for `address`. It is a token too, of kind 0.
+    pub(super) fn return_entry(&mut self, address: u64) -> u32 {
+        *self.return_ids.entry(address).or_insert_with(|| {
+            self.returns.push(address);
+            (self.returns.len() as u32 - 1) << Token::KIND_BITS
+        })
+    }
+
+    /// The step from `state` by `token` in `memory`, which is taken now if it is not cached.
+    pub(super) fn resolve(
+        &mut self,
+        (state, token): (StateId, Token),
+        rules: &Rules,
+        memory: &dyn Memory,
+        known: &mut Known,
+    ) -> StepId {
+        let symbol = match state.takes_token() {
+            true => token.symbol(),
+            false => Symbol::Return(self.return_address(token.0 as u32)),
+        };
+        let from = self.state(state);
+        let Self { transitions, details, needs, program, seen, effect, .. } = self;
+        let cached = transitions.find(state, token, |id| {
+            let mut code = Reader::new(program, memory, known, seen);
+            needs[usize::from(details[id.index()].needs)].iter().all(|&region| code.has(region))
+        });
+        if let Some(id) = cached {
+            return id;
+        }
+        let mut code = Reader::new(program, memory, known, seen);
+        let to = step(from, symbol, rules, &mut code, effect);
+        let region = if to.phase.has_ip() { code.region_at(to.ip) } else { 0 };
+        let next = self.state_id(to, region);
+        self.keep(state, token, next, from.phase.in_gap() && !to.phase.in_gap())
+    }
+
+    /// Stores the step that was just taken.
+    fn keep(&mut self, state: StateId, token: Token, next: StateId, ends_gap: bool) -> StepId {
+        let effect = std::mem::take(&mut self.effect);
+        let needs = self.needs_id();
+        let first_span = self.spans.len() as u32;
+        self.spans.extend_from_slice(&effect.spans);
+        self.details.push(Detail {
+            spans: first_span..self.spans.len() as u32,
+            needs,
+            pause: effect.pause,
+        });
+
+        let mut transition = Transition {
+            token,
+            state,
+            next,
+            pushes: [0; MAX_PUSHES],
+            needs,
+            pop: effect.pop,
+            pushed: 0,
+        };
+        let entries = effect.pushes.iter().map(|&address| self.return_entry(address));
+        let mut extras = None;
+        if effect.gap.is_some() || ends_gap || entries.len() > MAX_PUSHES {
+            transition.needs = NEEDS_ATTENTION;
+            extras = Some(Extras { pushes: entries.collect(), gap: effect.gap });
+        } else {
+            transition.pushed = entries.len() as u8;
+            transition.pushes.iter_mut().zip(entries).for_each(|(slot, entry)| *slot = entry);
+        }
+        let id = self.transitions.insert(transition);
+        self.extras.extend(extras.map(|extras| (id, extras)));
+        self.effect = effect;
+        id
+    }
+
+    /// Interns the regions that the last step looked at.
+    fn needs_id(&mut self) -> NeedsId {
+        self.seen.sort_unstable();
+        self.seen.dedup();
+        if let Some(&id) = self.needs_ids.get(&*self.seen) {
+            return id;
+        }
+        let id = self.needs.len() as NeedsId;
+        self.needs.push(self.seen.as_slice().into());
+        self.needs_ids.insert(self.seen.as_slice().into(), id);
+        id
+    }
+}

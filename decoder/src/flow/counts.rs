@@ -1,0 +1,82 @@
+//! Counting steps, which is all that a summary, a profile or coverage needs.
+
+use super::{Pause, Step, StepCache, StepId};
+
+/// How often each step ran.
+#[derive(Debug, Default)]
+pub struct Counts {
+    counters: Vec<Counter>,
+}
+
+#[derive(Clone, Copy, Debug)]
+struct Counter {
+    count: u64,
+    /// The step's tally in one word, so that one addition sums all of it.
+    weight: u64,
+}
+
+/// The bits of a weight for each kind of pause, which also limits the steps in one sum.
+const PAUSE_BITS: u32 = 11;
+const PAUSE_MASK: u64 = (1 << PAUSE_BITS) - 1;
+
+/// What some steps add up to.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Tally {
+    /// Instructions that ran.
+    pub instructions: u64,
+    /// Times that tracing paused with [`Pause::Hardware`].
+    pub hardware_pauses: u64,
+    /// Times that tracing paused with [`Pause::Software`].
+    pub software_pauses: u64,
+}
+
+impl std::ops::AddAssign for Tally {
+    fn add_assign(&mut self, other: Self) {
+        self.instructions += other.instructions;
+        self.hardware_pauses += other.hardware_pauses;
+        self.software_pauses += other.software_pauses;
+    }
+}
+
+impl Counts {
+    /// Counts `steps`, and returns what they add up to.
+    pub fn add(&mut self, steps: &[StepId], cache: &StepCache) -> Tally {
+        let known = self.counters.len() as u32;
+        self.counters.extend((known..cache.len() as u32).map(|id| {
+            let step = cache.step(StepId(id));
+            let pause = match step.pause {
+                None => 0,
+                Some(Pause::Hardware) => 1,
+                Some(Pause::Software) => 1 << PAUSE_BITS,
+            };
+            Counter { count: 0, weight: step.instructions() << (2 * PAUSE_BITS) | pause }
+        }));
+        let counters = self.counters.as_mut_slice();
+        let mut tally = Tally::default();
+        for steps in steps.chunks(PAUSE_MASK as usize) {
+            let mut sum = 0;
+            for step in steps {
+                let counter = &mut counters[step.index()];
+                counter.count += 1;
+                sum += counter.weight;
+            }
+            tally += Tally {
+                instructions: sum >> (2 * PAUSE_BITS),
+                hardware_pauses: sum & PAUSE_MASK,
+                software_pauses: sum >> PAUSE_BITS & PAUSE_MASK,
+            };
+        }
+        tally
+    }
+
+    /// Each step that ran, with its count. Starts afresh, as [`super::Sink::forget`] requires.
+    pub fn take<'a>(
+        &mut self,
+        cache: &'a StepCache,
+    ) -> impl Iterator<Item = (Step<'a>, u64)> + use<'a> {
+        let counters = (0..).zip(std::mem::take(&mut self.counters));
+        counters
+            .filter(|(_, counter)| counter.count > 0)
+            .map(|(id, counter)| (cache.step(StepId(id)), counter.count))
+    }
+}

@@ -1,0 +1,103 @@
+//! Straight-line pieces of the flow.
+
+use super::ExecMode;
+
+/// Instructions that ran one after another, and how control left them.
+///
+/// An interrupt or the start of a run is a span without instructions.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Span {
+    /// The address of the first instruction. For an interrupt, of the one that it came before.
+    pub start: u64,
+    pub(super) target: u64,
+    /// Where the instructions' lengths are in the cache.
+    pub(super) lengths: u32,
+    pub(super) region: u32,
+    /// The number of instructions.
+    pub instructions: u16,
+    pub(super) last_at: u16,
+    pub(super) len: u16,
+    pub(super) has_target: bool,
+    /// How control left.
+    pub transfer: Transfer,
+    /// The mode that the instructions ran in.
+    pub mode: ExecMode,
+}
+
+impl Span {
+    /// The address of the last instruction.
+    pub fn last(&self) -> u64 {
+        self.start.wrapping_add(self.last_at.into())
+    }
+
+    /// The address just past the last instruction: for a call, the return address.
+    pub fn end(&self) -> u64 {
+        self.start.wrapping_add(self.len.into())
+    }
+
+    /// Where control went, unless tracing paused without saying.
+    pub fn target(&self) -> Option<u64> {
+        self.has_target.then_some(self.target)
+    }
+
+    pub(super) fn leaving(self, transfer: Transfer, target: Option<u64>) -> Self {
+        Self { transfer, target: target.unwrap_or(0), has_target: target.is_some(), ..self }
+    }
+}
+
+/// How control leaves a span.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Transfer {
+    /// The last instruction is no branch.
+    Next,
+    /// A conditional branch, not taken.
+    NotTaken,
+    /// A conditional branch, taken. If the target is unknown, so is the outcome.
+    Taken,
+    /// A direct jump.
+    Jump,
+    /// A direct call.
+    Call,
+    /// An indirect jump.
+    IndirectJump,
+    /// An indirect call.
+    IndirectCall,
+    /// A near return.
+    Return,
+    /// A far transfer.
+    Far(Far),
+    /// An interrupt, a fault or an aborted transaction.
+    Interrupt,
+    /// Tracing begins at the target.
+    Begin,
+}
+
+/// The kinds of far transfer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Far {
+    /// A far jump.
+    Jump,
+    /// A far call, or VMCALL.
+    Call,
+    /// A far return, or RSM.
+    Return,
+    /// SYSCALL or SYSENTER.
+    Syscall,
+    /// SYSRET or SYSEXIT.
+    Sysret,
+    /// A software interrupt.
+    Int,
+    /// A return from an interrupt.
+    Iret,
+    /// VMLAUNCH or VMRESUME.
+    VmEntry,
+}
+
+/// Why tracing paused, in LLDB's terms.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Pause {
+    /// An instruction left what is traced: a system call, or a branch out of an address filter.
+    Hardware,
+    /// Something came between two instructions: an interrupt, a fault, or the end of recording.
+    Software,
+}

@@ -1,0 +1,447 @@
+//! The definition of the decoder: what one symbol does in one state.
+//!
+//! Code is walked lazily, only as far as a symbol proves that it ran.
+
+use std::ops::RangeInclusive;
+
+use super::basic_block::{BasicBlock, Exit, empty_span};
+use super::program::Reader;
+use super::{ExecMode, Far, GapCause, Pause, Span, Transfer};
+use crate::cpu::Quirks;
+use crate::lexer::Symbol;
+use crate::packet::Tnt;
+
+/// All that the decoder knows between two symbols, besides the return stack.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct State {
+    pub phase: Phase,
+    /// The next instruction, in the phases that have one. Else zero.
+    pub ip: u64,
+    /// Outcomes that wait behind a branch whose target has not come yet.
+    outcomes: Tnt,
+    mode: ExecMode,
+    /// The mode from the next IP on.
+    next_mode: ExecMode,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Phase {
+    /// Tracing is off.
+    Off,
+    Running,
+    /// Running by the word of a FUP after PSB or OVF, which some CPUs send while tracing is off.
+    Synced,
+    /// A FUP has come. A TIP or TIP.PGD next is asynchronous.
+    Interrupted,
+    /// The basic block at `ip` ends in a branch whose TIP was deferred.
+    AwaitingTip,
+    /// The basic block at `ip` ends in a compressed return.
+    AwaitingReturn,
+    /// In a gap.
+    Lost,
+    /// In a gap, after outcomes that a deferred TIP may belong before.
+    LostAfterTnt,
+    /// In the gap of an overflow.
+    Overflowed,
+}
+
+impl Phase {
+    pub fn in_gap(self) -> bool {
+        matches!(self, Self::Lost | Self::LostAfterTnt | Self::Overflowed)
+    }
+
+    pub fn has_ip(self) -> bool {
+        !self.in_gap() && self != Self::Off
+    }
+}
+
+impl State {
+    /// The state before a PSB.
+    pub const START: Self = Self {
+        phase: Phase::Off,
+        ip: 0,
+        outcomes: Tnt::EMPTY,
+        mode: ExecMode::Bits64,
+        next_mode: ExecMode::Bits64,
+    };
+}
+
+/// What the recording's setup adds to the SDM's rules.
+#[derive(Clone, Debug)]
+pub struct Rules {
+    pub quirks: Quirks,
+    pub filters: Vec<RangeInclusive<u64>>,
+}
+
+/// What a step did, in the order of the fields.
+#[derive(Debug, Default)]
+pub struct Effect {
+    pub spans: Vec<Span>,
+    /// Whether the return stack loses its top.
+    pub pop: bool,
+    pub pushes: Vec<u64>,
+    /// A gap opens, which also empties the return stack.
+    pub gap: Option<Fault>,
+    pub pause: Option<Pause>,
+}
+
+/// Why the flow was lost, and at which instruction.
+pub type Fault = (GapCause, Option<u64>);
+
+/// Takes one step. Returns the next state, and replaces `effect`.
+pub fn step(
+    state: State,
+    symbol: Symbol,
+    rules: &Rules,
+    code: &mut Reader,
+    effect: &mut Effect,
+) -> State {
+    effect.spans.clear();
+    effect.pushes.clear();
+    (effect.pop, effect.gap, effect.pause) = (false, None, None);
+    let mut walk = Walk { state, rules, code, effect };
+    match symbol {
+        Symbol::Mode(mode) => walk.state.next_mode = mode,
+        Symbol::Overflow if state.phase == Phase::Overflowed => {}
+        Symbol::Overflow => walk.lose((GapCause::Overflow, None), Phase::Overflowed),
+        _ if state.phase.in_gap() => walk.recover(symbol),
+        _ => {
+            let followed =
+                if state.phase == Phase::Off { walk.wake(symbol) } else { walk.follow(symbol) };
+            if let Err(fault) = followed {
+                let pending = !walk.state.outcomes.is_empty() && rules.quirks.defers_tips;
+                walk.lose(fault, if pending { Phase::LostAfterTnt } else { Phase::Lost });
+                walk.recover(symbol);
+            }
+        }
+    }
+    walk.state
+}
+
+struct Walk<'a, 'code> {
+    state: State,
+    rules: &'a Rules,
+    code: &'a mut Reader<'code>,
+    effect: &'a mut Effect,
+}
+
+/// Where a walk through code that needs no packets should end, besides at a branch that needs one.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Goal {
+    Branch,
+    Instruction(u64),
+    /// The instruction that pauses tracing, with the target that the TIP.PGD gives.
+    Pause(Option<u64>),
+    Ptwrite,
+}
+
+impl Walk<'_, '_> {
+    /// Takes a symbol while tracing is off.
+    fn wake(&mut self, symbol: Symbol) -> Result<(), Fault> {
+        match symbol {
+            Symbol::Enable(Some(ip)) => self.begin(ip),
+            Symbol::Start(ip) => self.go(Phase::Synced, ip),
+            Symbol::Garbage => return Err((GapCause::BadPacket, None)),
+            Symbol::Tnt(_) | Symbol::MoreTnt(_) | Symbol::Tip(_) | Symbol::Enable(None) => {
+                return Err((GapCause::Mismatch, None));
+            }
+            _ => {}
+        }
+        Ok(())
+    }
+
+    /// Takes a symbol in a gap, and resumes if it gives a usable address.
+    fn recover(&mut self, symbol: Symbol) {
+        let phase = self.state.phase;
+        match symbol {
+            Symbol::Tnt(_) | Symbol::MoreTnt(_) | Symbol::Return(_) | Symbol::Garbage
+                if self.rules.quirks.defers_tips =>
+            {
+                self.state.phase = Phase::LostAfterTnt;
+            }
+            Symbol::Disable(_) | Symbol::ReachOff => self.stop(Phase::Off),
+            Symbol::Enable(Some(ip)) if phase == Phase::Overflowed => self.begin(ip),
+            Symbol::Fup(ip) if phase == Phase::Overflowed => self.go(Phase::Synced, ip),
+            // An event's FUP does not say that tracing is on.
+            Symbol::Reach(_) if phase == Phase::Overflowed => {}
+            Symbol::Tip(_) if phase == Phase::LostAfterTnt => {}
+            Symbol::Tip(Some(ip))
+            | Symbol::Enable(Some(ip))
+            | Symbol::Fup(ip)
+            | Symbol::Abort(ip)
+            | Symbol::Reach(ip)
+            | Symbol::Start(ip)
+                if !self.code.has_code(ip) =>
+            {
+                self.stop(Phase::Lost);
+            }
+            Symbol::Enable(Some(ip)) => self.begin(ip),
+            Symbol::Tip(Some(ip)) | Symbol::Reach(ip) | Symbol::Start(ip) => {
+                self.go(Phase::Running, ip)
+            }
+            Symbol::Fup(ip) | Symbol::Abort(ip) => self.go(Phase::Interrupted, ip),
+            _ => {}
+        }
+    }
+
+    /// Takes a symbol while the next instruction is known.
+    fn follow(&mut self, symbol: Symbol) -> Result<(), Fault> {
+        let State { phase, ip, .. } = self.state;
+        match (phase, symbol) {
+            (_, Symbol::Garbage) => return Err((GapCause::BadPacket, None)),
+            (_, Symbol::Return(address)) => {
+                let block = self.walk_to(Goal::Branch)?;
+                self.leave(&block, Transfer::Return, address);
+                self.effect.pop = true;
+                self.state.ip =
+                    address.ok_or((GapCause::UnknownReturn, Some(block.span.last())))?;
+                self.follow_outcomes()?;
+            }
+            (Phase::AwaitingTip, Symbol::MoreTnt(more)) => self.state.outcomes.extend(more),
+            (Phase::AwaitingTip, Symbol::Tip(target)) => self.follow_tip(target)?,
+            (Phase::AwaitingTip, Symbol::Ptwrite) => {}
+            (Phase::AwaitingTip, _) => {
+                let block = self.walk_to(Goal::Branch)?;
+                return Err(self.mismatch(&block));
+            }
+            (Phase::Interrupted, Symbol::Tip(target)) => {
+                self.jump_from(ip, Transfer::Interrupt, target);
+                self.go(Phase::Running, target.ok_or((GapCause::Mismatch, Some(ip)))?);
+            }
+            (Phase::Interrupted, Symbol::Disable(target)) => self.interrupt(target),
+            (Phase::Synced, Symbol::Enable(Some(ip))) => self.begin(ip),
+            (Phase::Synced, Symbol::ReachOff) => self.stop(Phase::Off),
+            (_, Symbol::Enable(_) | Symbol::ReachOff) => {
+                return Err((GapCause::Mismatch, Some(ip)));
+            }
+            (_, Symbol::Tnt(outcomes) | Symbol::MoreTnt(outcomes)) => {
+                self.state.outcomes = outcomes;
+                self.follow_outcomes()?;
+            }
+            (_, Symbol::Tip(target)) => self.follow_tip(target)?,
+            (_, Symbol::Disable(target)) => self.disable(target)?,
+            (_, Symbol::Abort(ip)) if self.rules.quirks.bdm64 => {
+                self.attempt(|walk| walk.reach(ip));
+                self.go(Phase::Interrupted, ip);
+            }
+            (_, Symbol::Fup(ip) | Symbol::Abort(ip)) => {
+                self.reach(ip)?;
+                self.state.phase = Phase::Interrupted;
+            }
+            (_, Symbol::Reach(ip) | Symbol::Start(ip)) => {
+                self.reach(ip)?;
+                self.go(Phase::Running, ip);
+            }
+            // This only places the event in the flow, which the next packet decides either way.
+            (_, Symbol::Ptwrite) => self.attempt(Self::ptwrite),
+            (_, Symbol::Mode(_) | Symbol::Overflow) => {}
+        }
+        Ok(())
+    }
+
+    /// Uses up the outcomes, or stops before a basic block whose branch needs an address.
+    fn follow_outcomes(&mut self) -> Result<(), Fault> {
+        self.state.phase = Phase::Running;
+        while !self.state.outcomes.is_empty() {
+            let block = self.walk_to(Goal::Branch)?;
+            if let Exit::Indirect(_) = block.exit {
+                self.state.phase = Phase::AwaitingTip;
+                break;
+            }
+            match (block.exit, self.state.outcomes.next() == Some(true)) {
+                (Exit::Conditional(target), true) => {
+                    self.leave(&block, Transfer::Taken, Some(target))
+                }
+                (Exit::Conditional(_), false) => {
+                    self.leave(&block, Transfer::NotTaken, Some(block.span.end()));
+                }
+                (_, false) => return Err(self.mismatch(&block)),
+                (_, true) => match self.effect.pushes.pop() {
+                    Some(address) => self.leave(&block, Transfer::Return, Some(address)),
+                    None => {
+                        self.state.phase = Phase::AwaitingReturn;
+                        break;
+                    }
+                },
+            }
+        }
+        Ok(())
+    }
+
+    fn follow_tip(&mut self, target: Option<u64>) -> Result<(), Fault> {
+        let block = self.walk_to(Goal::Branch)?;
+        match (block.exit, target) {
+            (Exit::Return, Some(_)) => {
+                self.effect.pop = self.effect.pushes.pop().is_none();
+                self.leave(&block, Transfer::Return, target);
+            }
+            (Exit::Indirect(transfer), Some(_)) => {
+                self.effect
+                    .pushes
+                    .extend((transfer == Transfer::IndirectCall).then(|| block.span.end()));
+                self.leave(&block, transfer, target);
+            }
+            _ => return Err(self.mismatch(&block)),
+        }
+        self.state.mode = self.state.next_mode;
+        self.follow_outcomes()
+    }
+
+    /// Runs up to the instruction that pauses tracing. Its partner is not traced, so a call or a
+    /// return there leaves the return stack alone.
+    fn disable(&mut self, target: Option<u64>) -> Result<(), Fault> {
+        let block = self.walk_to(Goal::Pause(target))?;
+        let (transfer, target) = match block.exit {
+            Exit::Conditional(_) if target == Some(block.span.end()) => {
+                (Transfer::NotTaken, target)
+            }
+            Exit::Conditional(taken) if target.is_none_or(|ip| ip == taken) => {
+                (Transfer::Taken, target)
+            }
+            Exit::Conditional(_) => return Err(self.mismatch(&block)),
+            Exit::Jump(target) => (Transfer::Jump, Some(target)),
+            Exit::Call(target) => (Transfer::Call, Some(target)),
+            Exit::Return => (Transfer::Return, target),
+            Exit::Indirect(transfer) => (transfer, target),
+            Exit::Next | Exit::Ptwrite | Exit::MovCr3 => (Transfer::Next, target),
+        };
+        self.leave(&block, transfer, target);
+        self.effect.pause = Some(Pause::Hardware);
+        self.stop(Phase::Off);
+        Ok(())
+    }
+
+    /// Pauses before the next instruction.
+    fn interrupt(&mut self, target: Option<u64>) {
+        let vm_entry = Transfer::Far(Far::VmEntry);
+        if self.rules.quirks.skd022
+            && let Ok(block) = self.code.block(self.state.ip, self.state.mode)
+            && (block.span.instructions, block.exit) == (1, Exit::Indirect(vm_entry))
+        {
+            self.leave(&block, vm_entry, target);
+            self.effect.pause = Some(Pause::Hardware);
+        } else {
+            self.jump_from(self.state.ip, Transfer::Interrupt, target);
+            self.effect.pause = Some(Pause::Software);
+        }
+        self.stop(Phase::Off);
+    }
+
+    /// Runs up to, but not including, the instruction at `ip`.
+    fn reach(&mut self, ip: u64) -> Result<(), Fault> {
+        let block = match self.walk_to(Goal::Instruction(ip)) {
+            // What is at `ip` does not matter: it has not run.
+            Err(_) if self.state.ip == ip => return Ok(()),
+            block => block?,
+        };
+        let span = block.before(ip, self.code.lengths()).ok_or_else(|| self.mismatch(&block))?;
+        self.effect.spans.extend((span.instructions > 0).then_some(span));
+        self.state.ip = ip;
+        Ok(())
+    }
+
+    fn ptwrite(&mut self) -> Result<(), Fault> {
+        let block = self.walk_to(Goal::Ptwrite)?;
+        if block.exit != Exit::Ptwrite {
+            return Err(self.mismatch(&block));
+        }
+        self.leave(&block, Transfer::Next, Some(block.span.end()));
+        self.state.phase = Phase::Running;
+        Ok(())
+    }
+
+    /// Runs `walk` as a step's first action, and undoes it if it fails.
+    fn attempt(&mut self, walk: impl FnOnce(&mut Self) -> Result<(), Fault>) {
+        let before = self.state;
+        if walk(self).is_err() {
+            self.state = before;
+            self.effect.spans.clear();
+            self.effect.pushes.clear();
+        }
+    }
+
+    /// Runs the basic blocks that need no packet, and returns the first other one, not yet run.
+    fn walk_to(&mut self, goal: Goal) -> Result<BasicBlock, Fault> {
+        let spans_before = self.effect.spans.len();
+        // Brent's cycle detection: without packets, coming back to an address repeats for ever.
+        let mut landmark = self.state.ip;
+        for hops in 1usize.. {
+            let State { ip, mode, .. } = self.state;
+            let block = self.code.block(ip, mode).map_err(|cause| (cause, Some(ip)))?;
+            let (transfer, target) = match block.exit {
+                Exit::Next | Exit::Ptwrite | Exit::MovCr3 => (Transfer::Next, block.span.end()),
+                Exit::Jump(target) => (Transfer::Jump, target),
+                Exit::Call(target) => (Transfer::Call, target),
+                Exit::Conditional(_) | Exit::Return | Exit::Indirect(_) => return Ok(block),
+            };
+            let is_branch = transfer != Transfer::Next;
+            if match goal {
+                Goal::Branch => false,
+                Goal::Instruction(ip) => block.before(ip, self.code.lengths()).is_some(),
+                Goal::Pause(Some(ip)) => is_branch && target == ip,
+                Goal::Pause(None) => {
+                    block.exit == Exit::MovCr3 || is_branch && self.is_filtered_out(target)
+                }
+                Goal::Ptwrite => block.exit == Exit::Ptwrite,
+            } {
+                return Ok(block);
+            }
+            // A call to the next instruction only reads the IP, and the CPU does not count it.
+            if transfer == Transfer::Call && target != block.span.end() {
+                self.effect.pushes.push(block.span.end());
+            }
+            self.leave(&block, transfer, Some(target));
+            if target == landmark {
+                break;
+            }
+            if hops.is_power_of_two() {
+                landmark = target;
+            }
+        }
+        self.effect.spans.truncate(spans_before);
+        Err((GapCause::EndlessLoop, Some(self.state.ip)))
+    }
+
+    fn is_filtered_out(&self, ip: u64) -> bool {
+        !self.rules.filters.is_empty()
+            && !self.rules.filters.iter().any(|range| range.contains(&ip))
+    }
+
+    /// Runs a whole basic block.
+    fn leave(&mut self, block: &BasicBlock, transfer: Transfer, target: Option<u64>) {
+        self.effect.spans.push(block.span.leaving(transfer, target));
+        self.state.ip = target.unwrap_or(self.state.ip);
+    }
+
+    /// Runs a basic block whose branch does not fit the symbol.
+    fn mismatch(&mut self, block: &BasicBlock) -> Fault {
+        self.leave(block, Transfer::Next, None);
+        (GapCause::Mismatch, Some(block.span.last()))
+    }
+
+    /// A transfer that no instruction makes.
+    fn jump_from(&mut self, ip: u64, transfer: Transfer, target: Option<u64>) {
+        let region = self.code.region_at(ip);
+        let span = Span { region, ..empty_span(ip, self.state.mode) };
+        self.effect.spans.push(span.leaving(transfer, target));
+    }
+
+    fn begin(&mut self, ip: u64) {
+        self.jump_from(ip, Transfer::Begin, Some(ip));
+        self.go(Phase::Running, ip);
+    }
+
+    fn go(&mut self, phase: Phase, ip: u64) {
+        let mode = self.state.next_mode;
+        self.state = State { phase, ip, outcomes: Tnt::EMPTY, mode, next_mode: mode };
+    }
+
+    fn stop(&mut self, phase: Phase) {
+        self.go(phase, 0);
+    }
+
+    fn lose(&mut self, fault: Fault, phase: Phase) {
+        self.effect.gap = Some(fault);
+        self.stop(phase);
+    }
+}

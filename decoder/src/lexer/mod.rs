@@ -1,0 +1,347 @@
+//! From the bytes of a PSB block to tokens.
+//!
+//! TNT, IP, MTC, CYC and PAD packets are nearly all of a trace, and are lexed in bulk from a table.
+//! Every other packet, and whatever follows it closely enough to depend on it, goes to the grammar.
+
+#[cfg(target_arch = "x86_64")]
+mod avx2;
+mod batch;
+pub mod boundaries;
+mod symbol;
+mod table;
+#[cfg(test)]
+mod tests;
+
+pub use batch::{BATCH_BYTES, Batch, Content, TimeSource};
+pub use symbol::{ExecMode, Symbol, Token};
+pub use table::Wanted;
+
+use crate::clock::Clock;
+use crate::cpu::Quirks;
+use crate::flow::Event;
+use crate::packet::{Ip, Packet, PacketErrorKind, Parser, Tnt};
+use table::TABLE;
+
+const OVF: [u8; 2] = [0x02, 0xf3];
+/// More events than any CPU reports at one place.
+const MAX_HELD: usize = 16;
+
+/// Lexes one PSB block, a batch at a time.
+#[derive(Clone, Debug)]
+pub struct Lexer {
+    quirks: Quirks,
+    /// Absent when the caller has no use for time.
+    clock: Option<Clock>,
+    parser: Parser,
+    /// The block offset of the next packet.
+    position: usize,
+    last_ip: u64,
+    last_tsc: Option<u64>,
+    expect: Expect,
+    /// Events that wait for the packet that gives their place in the flow.
+    held: Vec<Packet>,
+    /// Whether an OVF came after the last flow packet.
+    overflowed: bool,
+}
+
+/// What the last packets mean for the next.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Expect {
+    Anything,
+    /// Inside PSB+, with the IP that it has given.
+    Status(Option<u64>),
+    /// After garbage even the packet boundaries are in doubt. Only an IP of 32 bits or more, which
+    /// would hardly point at code by chance, is believed.
+    LongIp,
+}
+
+impl Lexer {
+    pub fn new(quirks: Quirks, clock: Option<Clock>) -> Self {
+        Self {
+            quirks,
+            clock,
+            parser: Parser::default(),
+            position: 0,
+            last_ip: 0,
+            last_tsc: None,
+            expect: Expect::Anything,
+            held: Vec::new(),
+            overflowed: false,
+        }
+    }
+
+    /// The block offset of the next packet.
+    pub fn position(&self) -> usize {
+        self.position
+    }
+
+    /// Goes on at the start of another slice, which continues the last one.
+    pub fn rewind(&mut self) {
+        self.position = 0;
+    }
+
+    /// The payload of the latest TSC packet.
+    pub fn last_tsc(&self) -> Option<u64> {
+        self.last_tsc
+    }
+
+    /// Replaces `batch` with the next tokens of `block`.
+    pub fn fill(&mut self, block: &[u8], batch: &mut Batch) {
+        batch.reset(self.position);
+        let limit = block.len().min(self.position + BATCH_BYTES);
+        while self.position < limit {
+            let plain = self.expect == Expect::Anything && self.held.is_empty();
+            if plain && !self.overflowed && !self.parser.in_block() {
+                self.bulk(block, limit, batch);
+            }
+            if self.position < limit {
+                self.single(block, batch);
+            }
+        }
+    }
+
+    /// Adds to `batch` what still waits for a packet when the block ends.
+    pub fn finish(&mut self, batch: &mut Batch) {
+        self.release(None, batch.base, batch);
+    }
+
+    /// Lexes common packets up to about `limit`.
+    fn bulk(&mut self, block: &[u8], limit: usize, batch: &mut Batch) {
+        let (base, first) = (batch.base, batch.len);
+        let mut bytes = &block[base..block.len().min(limit + boundaries::OVERSHOOT)];
+        let from = self.position - base;
+        if self.quirks.skd007
+            && let Some(ovf) = memchr::memmem::find(&bytes[from..], &OVF)
+        {
+            bytes = &bytes[..from + ovf];
+        }
+        let wanted = if self.clock.is_some() { Wanted::FlowAndTime } else { Wanted::Flow };
+        let found =
+            boundaries::find(bytes, from, limit - base, wanted, &mut batch.offsets[first..]);
+        self.position = base + found.next;
+        batch.len += found.count;
+        let (offsets, tokens) = (&batch.offsets[first..batch.len], &mut batch.tokens[first..]);
+        self.last_ip = tokenize(bytes, offsets, tokens, self.last_ip);
+
+        if self.clock.is_some() {
+            let end = std::mem::replace(&mut batch.len, first);
+            for index in first..end {
+                let (token, offset) = (batch.tokens[index], batch.offsets[index]);
+                if token != Token::TIMING {
+                    (batch.tokens[batch.len], batch.offsets[batch.len]) = (token, offset);
+                    batch.len += 1;
+                } else if let Ok((packet, _)) = self.parser.parse(&bytes[offset.into()..]) {
+                    self.time(&packet, base + usize::from(offset), batch);
+                }
+            }
+        }
+        batch.tokens[batch.len] = Token::END;
+    }
+
+    /// Lexes one packet by the grammar.
+    fn single(&mut self, block: &[u8], batch: &mut Batch) {
+        let offset = self.position;
+        let bytes = &block[offset..];
+        self.position += match self.parser.parse(bytes) {
+            Ok((Packet::Cyc(_), 2)) if self.quirks.skd007 && bytes[1..].starts_with(&OVF) => 1,
+            Ok((packet, len)) => {
+                self.packet(packet, offset, batch);
+                len
+            }
+            Err(PacketErrorKind::Malformed("TMA")) if self.quirks.skz84 => bytes.len().min(8),
+            Err(_) => {
+                self.garbage(offset, batch);
+                1
+            }
+        };
+    }
+
+    fn garbage(&mut self, offset: usize, batch: &mut Batch) {
+        if self.expect != Expect::LongIp {
+            self.release(None, offset, batch);
+            batch.push(Symbol::Garbage, offset);
+            self.expect = Expect::LongIp;
+        }
+    }
+
+    fn packet(&mut self, packet: Packet, offset: usize, batch: &mut Batch) {
+        match (self.expect, packet) {
+            (_, Packet::Pad) => {}
+            (_, Packet::Psb) => {
+                self.release(None, offset, batch);
+                (self.expect, self.last_ip, self.overflowed) = (Expect::Status(None), 0, false);
+            }
+            (Expect::LongIp, _) => {
+                if !matches!(packet.ip(), None | Some(Ip::Suppressed | Ip::Update16(_))) {
+                    self.flow(packet, offset, batch);
+                }
+            }
+            (_, _) if packet.is_timing() => self.time(&packet, offset, batch),
+            (_, Packet::Pip { .. } | Packet::Vmcs(_) | Packet::Mnt(_)) => {}
+            (_, Packet::ModeExec { cs_l, cs_d, .. }) => {
+                let mode = match (cs_l, cs_d) {
+                    (true, false) => ExecMode::Bits64,
+                    (false, true) => ExecMode::Bits32,
+                    (false, false) => ExecMode::Bits16,
+                    (true, true) => return self.garbage(offset, batch),
+                };
+                batch.push(Symbol::Mode(mode), offset);
+                if !matches!(self.expect, Expect::Status(_)) {
+                    self.event(packet, offset, batch);
+                }
+            }
+            (Expect::Status(_), Packet::ModeTsx { .. }) => {}
+            (Expect::Status(_), Packet::Fup(ip)) => match self.resolve(ip) {
+                Ok(ip) => self.expect = Expect::Status(ip),
+                Err(()) => self.garbage(offset, batch),
+            },
+            (Expect::Status(ip), Packet::PsbEnd) => {
+                ip.into_iter().for_each(|ip| batch.push(Symbol::Start(ip), offset));
+                self.expect = Expect::Anything;
+            }
+            (_, Packet::Ovf) => {
+                self.release(None, offset, batch);
+                self.time(&packet, offset, batch);
+                batch.push(Symbol::Overflow, offset);
+                (self.expect, self.overflowed) = (Expect::Anything, true);
+            }
+            (Expect::Status(_), _) => self.garbage(offset, batch),
+            (_, Packet::PsbEnd) => {}
+            (_, Packet::Tnt8(_) | Packet::Tnt64(_)) => self.flow(packet, offset, batch),
+            (_, _) if packet.ip().is_some() => self.flow(packet, offset, batch),
+            (_, _) => self.event(packet, offset, batch),
+        }
+    }
+
+    /// Takes a TNT or an IP packet.
+    fn flow(&mut self, packet: Packet, offset: usize, batch: &mut Batch) {
+        let Ok(ip) = self.resolve(packet.ip().unwrap_or(Ip::Suppressed)) else {
+            return self.garbage(offset, batch);
+        };
+        let (symbol, binds) = match (self.held.last(), packet, ip) {
+            // After an overflow the FUP says where tracing resumes, whatever mode came first.
+            (Some(Packet::ModeExec { .. } | Packet::ModeTsx { .. }), ..) if self.overflowed => {
+                (None, false)
+            }
+            (Some(Packet::ModeTsx { aborted: true, .. }), Packet::Fup(_), Some(ip)) => {
+                (Some(Symbol::Abort(ip)), true)
+            }
+            (Some(event), Packet::Fup(_), Some(ip)) if has_fup(event) => {
+                (Some(Symbol::Reach(ip)), true)
+            }
+            // A CFE without a FUP of its own describes the transfer that follows.
+            (Some(Packet::Cfe { .. }), Packet::Fup(_) | Packet::Tip(_) | Packet::TipPgd(_), _) => {
+                (None, true)
+            }
+            _ => (None, false),
+        };
+        if !binds {
+            self.release(None, offset, batch);
+        }
+        self.expect = Expect::Anything;
+        self.overflowed &= symbol.is_some();
+        if let Packet::Tnt8(mut outcomes) | Packet::Tnt64(mut outcomes) = packet {
+            // Whole long packets would hardly ever repeat, and so defeat the step cache.
+            let mut symbol: fn(Tnt) -> Symbol = Symbol::Tnt;
+            while !outcomes.is_empty() {
+                batch.push(symbol(outcomes.by_ref().take(Tnt::SHORT as usize).collect()), offset);
+                symbol = Symbol::MoreTnt;
+            }
+        } else {
+            batch.push(symbol.unwrap_or(ip_symbol(&packet, ip)), offset);
+        }
+        self.release(ip.filter(|_| matches!(packet, Packet::Fup(_))), offset, batch);
+    }
+
+    /// Takes a packet that reports an event, and holds it if later packets may give its place.
+    fn event(&mut self, packet: Packet, offset: usize, batch: &mut Batch) {
+        if self.held.len() == MAX_HELD || !self.held.last().is_some_and(is_prelude) {
+            self.release(None, offset, batch);
+        }
+        self.held.push(packet);
+        if !(has_fup(&packet) || is_prelude(&packet) || matches!(packet, Packet::Cfe { .. })) {
+            self.release(None, offset, batch);
+        }
+    }
+
+    /// Reports the events that were held.
+    fn release(&mut self, ip: Option<u64>, offset: usize, batch: &mut Batch) {
+        for packet in self.held.drain(..) {
+            if let Packet::Ptw { .. } = packet {
+                batch.push(Symbol::Ptwrite, offset);
+            }
+            // A MODE.Exec is only an event when Event Trace gives it a FUP.
+            if ip.is_some() || !matches!(packet, Packet::ModeExec { .. }) {
+                batch.note(Content::Event(Event { packet, ip }), offset);
+            }
+        }
+    }
+
+    /// Fails for an address that no CPU can run.
+    fn resolve(&mut self, ip: Ip) -> Result<Option<u64>, ()> {
+        let Some(address) = ip.resolve(self.last_ip) else { return Ok(None) };
+        if !Token::holds(address) {
+            return Err(());
+        }
+        self.last_ip = address;
+        Ok(Some(address))
+    }
+
+    fn time(&mut self, packet: &Packet, offset: usize, batch: &mut Batch) {
+        if let Packet::Tsc(tsc) = *packet
+            && self.last_tsc.replace(tsc).is_some_and(|last| crate::clock::goes_back(last, tsc))
+        {
+            batch.note(Content::ClockError, offset);
+        }
+        let Some(clock) = &mut self.clock else { return };
+        let before = clock.now();
+        let source = match (clock.update(packet), packet, self.expect) {
+            (Some(_), Packet::Mtc(_), _) | (Some(_), _, Expect::Status(_)) => TimeSource::Periodic,
+            (Some(_), _, _) => TimeSource::Restart,
+            (None, _, _) if clock.now() != before => TimeSource::Estimate,
+            (None, _, _) => return,
+        };
+        batch.note(Content::Time(clock.now().unwrap_or_default(), source), offset);
+    }
+}
+
+/// Whether a FUP that follows `event` belongs to it alone.
+fn has_fup(event: &Packet) -> bool {
+    use Packet::*;
+    match *event {
+        Ptw { fup, .. } | Exstop { fup } | Bep { fup } | Cfe { fup, .. } | Trig { fup, .. } => fup,
+        _ => matches!(event, ModeExec { .. } | ModeTsx { .. }),
+    }
+}
+
+/// Whether `event` shares the place of the event after it.
+fn is_prelude(event: &Packet) -> bool {
+    matches!(event, Packet::Evd { .. } | Packet::Mwait { .. } | Packet::Pwre { .. })
+}
+
+/// The symbol of an IP packet that stands alone. A FUP without an address makes no sense.
+fn ip_symbol(packet: &Packet, ip: Option<u64>) -> Symbol {
+    match packet {
+        Packet::Tip(_) => Symbol::Tip(ip),
+        Packet::TipPge(_) => Symbol::Enable(ip),
+        Packet::TipPgd(_) => Symbol::Disable(ip),
+        _ => ip.map_or(Symbol::Garbage, Symbol::Fup),
+    }
+}
+
+/// Writes the token of the common packet at each offset. Returns the new last IP.
+fn tokenize(bytes: &[u8], offsets: &[u16], tokens: &mut [Token], last_ip: u64) -> u64 {
+    let recipes = &TABLE.recipes;
+    let mut last = last_ip << Token::KIND_BITS;
+    for (&offset, token) in offsets.iter().zip(tokens) {
+        let packet =
+            bytes[offset.into()..].first_chunk().expect("boundaries leave room for a load");
+        let raw = u64::from_le_bytes(*packet);
+        let recipe = &recipes[usize::from(raw as u8)];
+        // The six bytes after the header, sign-extended and shifted as in a token.
+        let payload = ((raw << 8) as i64 >> (16 - Token::KIND_BITS)) as u64;
+        last = last & !recipe.replace | payload & recipe.replace;
+        *token = Token(last & recipe.select | recipe.constant);
+    }
+    (last as i64 >> Token::KIND_BITS) as u64
+}

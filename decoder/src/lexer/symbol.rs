@@ -1,0 +1,124 @@
+//! The decoder's alphabet: control-flow packets with their IPs resolved.
+
+use crate::packet::Tnt;
+
+/// The width of the code being run.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub enum ExecMode {
+    /// 16-bit code.
+    Bits16 = 16,
+    /// 32-bit code.
+    Bits32 = 32,
+    /// 64-bit code.
+    #[default]
+    Bits64 = 64,
+}
+
+/// One input of the step function.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Symbol {
+    /// Up to six branch outcomes.
+    Tnt(Tnt),
+    /// Further outcomes from the same long TNT packet.
+    MoreTnt(Tnt),
+    Tip(Option<u64>),
+    Enable(Option<u64>),
+    Disable(Option<u64>),
+    /// A FUP of its own: something asynchronous happened before this instruction.
+    Fup(u64),
+    /// The FUP of a transaction's abort.
+    Abort(u64),
+    /// The FUP of a PSB+.
+    Start(u64),
+    /// Execution has come to this instruction: says another packet's FUP, or the next PSB+.
+    Reach(u64),
+    /// The next PSB+ says that tracing is off.
+    ReachOff,
+    /// A PTWRITE has run.
+    Ptwrite,
+    Mode(ExecMode),
+    Overflow,
+    /// Bytes that are no packet.
+    Garbage,
+    /// The address that a compressed return popped. It never comes from the lexer.
+    Return(Option<u64>),
+}
+
+/// A symbol in one word: a payload above a four-bit kind.
+///
+/// An IP loses its top four bits, which in any address that a CPU can run repeat the fifth.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(transparent)]
+pub struct Token(pub u64);
+
+impl Token {
+    pub const KIND_BITS: u32 = 4;
+    /// Stands after the last token.
+    pub const END: Self = Self(15);
+    /// A timing packet, which the lexer takes out again.
+    pub const TIMING: Self = Self(14);
+
+    /// Whether a token can hold `ip`.
+    pub fn holds(ip: u64) -> bool {
+        Self(ip << Self::KIND_BITS).payload() == ip
+    }
+
+    fn payload(self) -> u64 {
+        (self.0 as i64 >> Self::KIND_BITS) as u64
+    }
+
+    /// Kind 0 is left for return addresses.
+    pub fn of(symbol: Symbol) -> Self {
+        let (kind, payload) = match symbol {
+            Symbol::Return(address) => (0, address.unwrap_or(0)),
+            Symbol::Tnt(tnt) => (1, tnt.bits()),
+            Symbol::MoreTnt(tnt) => (2, tnt.bits()),
+            Symbol::Tip(Some(ip)) => (3, ip),
+            Symbol::Enable(Some(ip)) => (4, ip),
+            Symbol::Disable(Some(ip)) => (5, ip),
+            Symbol::Fup(ip) => (6, ip),
+            Symbol::Abort(ip) => (7, ip),
+            Symbol::Start(ip) => (8, ip),
+            Symbol::Reach(ip) => (9, ip),
+            Symbol::Tip(None) => (10, 0),
+            Symbol::Enable(None) => (10, 1),
+            Symbol::Disable(None) => (10, 2),
+            Symbol::ReachOff => (10, 3),
+            Symbol::Ptwrite => (10, 4),
+            Symbol::Overflow => (10, 5),
+            Symbol::Garbage => (10, 6),
+            Symbol::Mode(mode) => (10, mode as u64),
+        };
+        Self(payload << Self::KIND_BITS | kind)
+    }
+
+    /// Whether this is a TNT or a TIP with an address: the bulk of any trace.
+    pub fn is_branch(self) -> bool {
+        self.0 & 0xf <= 3
+    }
+
+    pub fn symbol(self) -> Symbol {
+        let tnt = |bits| Tnt::from_bits(bits).unwrap_or(Tnt::EMPTY);
+        match (self.0 & 0xf, self.payload()) {
+            (1, bits) => Symbol::Tnt(tnt(bits)),
+            (2, bits) => Symbol::MoreTnt(tnt(bits)),
+            (3, ip) => Symbol::Tip(Some(ip)),
+            (4, ip) => Symbol::Enable(Some(ip)),
+            (5, ip) => Symbol::Disable(Some(ip)),
+            (6, ip) => Symbol::Fup(ip),
+            (7, ip) => Symbol::Abort(ip),
+            (8, ip) => Symbol::Start(ip),
+            (9, ip) => Symbol::Reach(ip),
+            (10, 0) => Symbol::Tip(None),
+            (10, 1) => Symbol::Enable(None),
+            (10, 2) => Symbol::Disable(None),
+            (10, 3) => Symbol::ReachOff,
+            (10, 4) => Symbol::Ptwrite,
+            (10, 5) => Symbol::Overflow,
+            (10, 16) => Symbol::Mode(ExecMode::Bits16),
+            (10, 32) => Symbol::Mode(ExecMode::Bits32),
+            (10, 64) => Symbol::Mode(ExecMode::Bits64),
+            _ => Symbol::Garbage,
+        }
+    }
+}
