@@ -26,9 +26,9 @@ pub struct Setup {
     /// Relates the TSC to perf's clock. Without it, sideband times only give an order.
     #[n(4)]
     pub conversion: Option<TscConversion>,
-    /// The address ranges that tracing was limited to, if any.
+    /// The ranges of code that tracing was limited to, if any.
     #[n(5)]
-    pub filters: Vec<RangeInclusive<u64>>,
+    pub filters: Vec<Filter>,
     /// Whether kernel code was traced, so that the thread can change in mid-flow.
     #[n(6)]
     pub kernel: bool,
@@ -39,6 +39,17 @@ pub struct Setup {
     /// those that they fork, are decoded.
     #[n(8)]
     pub targets: Option<Vec<Pid>>,
+}
+
+/// A range of code that an address filter let through.
+#[derive(Clone, Debug, PartialEq, Eq, Encode, Decode)]
+pub struct Filter {
+    /// The file, as mappings name it. Empty if the range is one of addresses.
+    #[cbor(n(0), with = "minicbor::bytes")]
+    pub path: Vec<u8>,
+    /// The offsets in that file, or the addresses.
+    #[n(1)]
+    pub range: RangeInclusive<u64>,
 }
 
 /// What wrote a trace's packets.

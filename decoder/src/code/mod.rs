@@ -7,6 +7,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use bytes::Bytes;
 
+use crate::setup::Filter;
 pub use space::AddressSpace;
 
 /// A number that this process gives out once.
@@ -58,6 +59,11 @@ pub trait Image: Debug + Send + Sync {
     /// The same id means the same bytes.
     fn id(&self) -> ImageId;
 
+    /// The path by which address filters name the image, if it has one.
+    fn path(&self) -> Bytes {
+        Bytes::new()
+    }
+
     /// The bytes at hand, in order and without overlap. It is first called when they are needed.
     fn extents(&self) -> &[Extent];
 }
@@ -80,6 +86,8 @@ pub struct Region {
     pub last: u64,
     /// Where the bytes come from.
     pub origin: Origin,
+    /// The path of the image.
+    pub path: Bytes,
     /// The byte at each address, or none at all if they are not at hand.
     pub bytes: Bytes,
 }
@@ -102,7 +110,18 @@ pub enum Origin {
 
 impl Region {
     fn without_bytes(first: u64, last: u64, origin: Origin) -> Self {
-        Self { first, last, origin, bytes: Bytes::new() }
+        Self { first, last, origin, path: Bytes::new(), bytes: Bytes::new() }
+    }
+
+    /// Whether `filter` lets the instruction at `address`, which is in this region, through.
+    pub(crate) fn passes(&self, address: u64, filter: &Filter) -> bool {
+        match self.origin {
+            _ if filter.path.is_empty() => filter.range.contains(&address),
+            Origin::Image { bias, .. } => {
+                self.path == filter.path && filter.range.contains(&address.wrapping_sub(bias))
+            }
+            Origin::Unmapped | Origin::Ambiguous => false,
+        }
     }
 
     /// The part of this region that is also in `other`, which overlaps it.
@@ -112,6 +131,6 @@ impl Region {
             true => self.bytes,
             false => self.bytes.slice((first - self.first) as usize..=(last - self.first) as usize),
         };
-        Self { first, last, origin: self.origin, bytes }
+        Self { first, last, origin: self.origin, path: self.path, bytes }
     }
 }

@@ -186,7 +186,13 @@ impl Placed {
         let bytes = holder.map_or_else(Bytes::new, |extent| {
             extent.bytes.slice((offset - before - low) as usize..=(offset + after - low) as usize)
         });
-        Region { first: address - before, last: address + after, origin: self.origin(), bytes }
+        Region {
+            first: address - before,
+            last: address + after,
+            origin: self.origin(),
+            path: self.image.path(),
+            bytes,
+        }
     }
 }
 

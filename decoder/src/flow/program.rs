@@ -85,9 +85,9 @@ impl<'a> Reader<'a> {
         self.region_at(self.program.regions[id as usize].first) == id
     }
 
-    pub fn has_code(&mut self, address: u64) -> bool {
+    pub fn region(&mut self, address: u64) -> &Region {
         let id = self.region_at(address);
-        !self.program.regions[id as usize].bytes.is_empty()
+        &self.program.regions[id as usize]
     }
 
     pub fn block(&mut self, ip: u64, mode: ExecMode) -> Result<BasicBlock, GapCause> {
@@ -120,8 +120,7 @@ impl<'a> Reader<'a> {
         let mut bytes = Vec::new();
         while bytes.len() < MAX_INSTRUCTION_LEN {
             let address = ip.wrapping_add(bytes.len() as u64);
-            let id = self.region_at(address);
-            bytes.push(bytes_from(&self.program.regions[id as usize], address)?[0]);
+            bytes.push(bytes_from(self.region(address), address)?[0]);
             if let Ok(block) =
                 BasicBlock::decode(&bytes, (ip, mode), region, &mut self.program.lengths)
             {

@@ -2,14 +2,13 @@
 //!
 //! Code is walked lazily, only as far as a symbol proves that it ran.
 
-use std::ops::RangeInclusive;
-
 use super::basic_block::{BasicBlock, Exit, empty_span};
 use super::program::Reader;
 use super::{ExecMode, Far, GapCause, Pause, Span, Transfer};
 use crate::cpu::Quirks;
 use crate::lexer::Symbol;
 use crate::packet::Tnt;
+use crate::setup::Filter;
 
 /// All that the decoder knows between two symbols, besides the return stack.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -70,7 +69,7 @@ impl State {
 #[derive(Clone, Debug)]
 pub struct Rules {
     pub quirks: Quirks,
-    pub filters: Vec<RangeInclusive<u64>>,
+    pub filters: Vec<Filter>,
 }
 
 /// What a step did, in the order of the fields.
@@ -171,7 +170,7 @@ impl Walk<'_, '_> {
             | Symbol::Abort(ip)
             | Symbol::Reach(ip)
             | Symbol::Start(ip)
-                if !self.code.has_code(ip) =>
+                if self.code.region(ip).bytes.is_empty() =>
             {
                 self.stop(Phase::Lost);
             }
@@ -402,9 +401,9 @@ impl Walk<'_, '_> {
         Err((GapCause::EndlessLoop, Some(self.state.ip)))
     }
 
-    fn is_filtered_out(&self, ip: u64) -> bool {
-        !self.rules.filters.is_empty()
-            && !self.rules.filters.iter().any(|range| range.contains(&ip))
+    fn is_filtered_out(&mut self, ip: u64) -> bool {
+        let filters = &self.rules.filters;
+        !filters.is_empty() && !filters.iter().any(|filter| self.code.region(ip).passes(ip, filter))
     }
 
     /// Runs a whole basic block.

@@ -1,6 +1,7 @@
 //! The errata of Intel's CPUs, by their names.
 
 use ptpipe_decoder::packet::{Ip, Packet};
+use ptpipe_decoder::setup::Filter;
 
 use crate::case::*;
 
@@ -52,7 +53,7 @@ fn skd022_a_fup_at_a_vm_entry_that_ends_tracing() {
 fn skl014_no_ip_on_leaving_an_address_filter() {
     let mut case = case("6/78").code(0x400, &[NOP, &call(0x401, 0x200)]).psb(0x400).packets(&[PGD]);
     case.gives("400 401 200 201 [off]");
-    case.setup.filters = vec![0x400..=0x4ff];
+    case.setup.filters = vec![Filter { path: Vec::new(), range: 0x400..=0x4ff }];
     case.gives("400 401 [off]");
 }
 
