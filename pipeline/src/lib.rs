@@ -1,1 +1,42 @@
-//! The ptpipe stages.
+//! Split, correlate and decode Intel Processor Trace, exactly and as it arrives.
+//!
+//! ```text
+//! input ──chunks──▶ split ──PSB blocks──▶ correlate ──blocks + owners──▶ decode ──▶ report
+//! ```
+//!
+//! A [`Recording`] is a stream of [frames](frame). Each stage turns one into another, on a thread of
+//! its own, and decoding first runs the stages that the recording has not been through.
+//!
+//! ```
+//! use ptpipe::decode::Options;
+//! use ptpipe::report::Profile;
+//! use ptpipe::{Hints, Recording};
+//!
+//! let path = concat!(env!("CARGO_MANIFEST_DIR"), "/../corpus/format-1.ptf");
+//! let recording = Recording::open(Some(path.as_ref()), &Hints::default())?;
+//! let (ledger, profile) = recording.count::<Profile>(&Options::default())?;
+//! let hottest = &profile.functions(&ledger.images)[0];
+//! assert_eq!(hottest.name, "fib");
+//! assert!(hottest.instructions <= ledger.total().tally.instructions);
+//! # anyhow::Ok(())
+//! ```
+
+#[doc(hidden)]
+pub mod cli;
+mod correlate;
+pub mod decode;
+pub mod dump;
+pub mod frame;
+pub mod image;
+mod input;
+#[cfg(target_os = "linux")]
+pub mod record;
+mod recording;
+pub mod report;
+mod split;
+mod stdio;
+mod text;
+
+pub use input::{Hints, InputKind, Placement};
+pub use ptpipe_decoder as decoder;
+pub use recording::{Recording, Timings};

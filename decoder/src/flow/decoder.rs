@@ -21,6 +21,8 @@ pub struct Block<'a> {
     pub offset: u64,
     /// The stretches of the block, in order. The first starts at 0.
     pub segments: &'a [Segment<'a>],
+    /// Whether the block's last packets are still to come.
+    pub open: bool,
     /// Where the next block starts.
     pub next_position: Position,
     /// When the next block starts.
@@ -93,7 +95,14 @@ impl Decoder {
                 previous.next_time = status.tsc.map(|tsc| self.clock.widen(tsc));
             }
             let (next_position, next_time) = (Position::Unknown, None);
-            blocks.push(Block { bytes, offset: offset as u64, segments, next_position, next_time });
+            blocks.push(Block {
+                bytes,
+                offset: offset as u64,
+                segments,
+                open: false,
+                next_position,
+                next_time,
+            });
         }
         self.decode_blocks(&blocks, sink);
     }
@@ -172,7 +181,7 @@ impl Decoder {
             self.enter(index, segment.memory);
             return true;
         }
-        if std::mem::replace(&mut lane.joining, true) {
+        if std::mem::replace(&mut lane.joining, true) || block.open {
             lane.close_gap(end_offset, true, sink);
             return false;
         }

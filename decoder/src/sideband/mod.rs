@@ -125,7 +125,7 @@ pub enum Scope {
 }
 
 /// Identifies a file, or a piece of memory with no file behind it. Equal names, equal bytes.
-#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Encode, Decode)]
+#[derive(Clone, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Encode, Decode)]
 pub struct ImageName {
     /// The path on the recording machine as the system's bytes, or a label such as `[vdso]`.
     #[cbor(n(0), with = "minicbor::bytes")]
@@ -142,5 +142,13 @@ impl ImageName {
     /// The name of whatever is at `path`.
     pub fn new(path: impl Into<Vec<u8>>) -> Self {
         Self { path: path.into(), ..Self::default() }
+    }
+}
+
+impl std::fmt::Debug for ImageName {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "\"{}\"#{}", self.path.escape_ascii(), self.version)?;
+        f.write_str(if self.build_id.is_empty() { "" } else { "@" })?;
+        self.build_id.iter().try_for_each(|byte| write!(f, "{byte:02x}"))
     }
 }

@@ -17,12 +17,21 @@ const MISC_FORK_EXEC: u16 = 1 << 13;
 const BUILD_ID_LEN_AT: usize = 32;
 
 /// Calls `emit` with each change that `record` stands for. Its time is `record.timestamp()`.
-pub fn changes(record: &RawEventRecord<'_>, mut emit: impl FnMut(Change)) -> io::Result<()> {
+pub fn changes(record: &RawEventRecord<'_>, emit: impl FnMut(Change)) -> io::Result<()> {
+    changes_on(record, None, emit)
+}
+
+/// As [`changes`], for a record from the buffer of `cpu` that need not name its CPU itself.
+pub fn changes_on(
+    record: &RawEventRecord<'_>,
+    cpu: Option<CpuId>,
+    mut emit: impl FnMut(Change),
+) -> io::Result<()> {
     if record.record_type == RecordType::SAMPLE {
         return Ok(());
     }
     let common = record.common_data()?;
-    let cpu = common.cpu.map(CpuId);
+    let cpu = common.cpu.map(CpuId).or(cpu);
     let mut switch = |thread, edge| {
         if let Some(cpu) = cpu {
             emit(Change::Switch { cpu, thread, edge });

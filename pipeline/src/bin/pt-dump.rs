@@ -1,0 +1,5 @@
+//! pt-dump
+
+fn main() -> std::process::ExitCode {
+    ptpipe::cli::main::<ptpipe::cli::Dump>()
+}

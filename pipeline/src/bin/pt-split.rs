@@ -1,0 +1,5 @@
+//! pt-split
+
+fn main() -> std::process::ExitCode {
+    ptpipe::cli::main::<ptpipe::cli::Split>()
+}

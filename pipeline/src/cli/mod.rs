@@ -1,0 +1,53 @@
+//! The command lines. Each binary is one call of [`main`].
+
+mod decode;
+mod dump;
+mod input;
+mod output;
+mod stage;
+
+use std::io::{self, Write};
+use std::process::ExitCode;
+
+use anyhow::Result;
+
+use crate::text::printable;
+pub use decode::Decode;
+pub use dump::Dump;
+pub use stage::{Correlate, Split};
+
+/// A binary's arguments, and what it does with them.
+pub trait Command: clap::Parser {
+    /// A [`UsageError`] exits with 2, and any other error with 1.
+    fn run(self) -> Result<ExitCode>;
+}
+
+/// Arguments that parse, but that make no sense together or in this terminal.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct UsageError(pub String);
+
+/// Runs a command with the process's arguments, and turns its errors into messages and a status.
+pub fn main<C: Command>() -> ExitCode {
+    C::parse().run().unwrap_or_else(|error| {
+        if is_closed_pipe(&error) {
+            return ExitCode::SUCCESS;
+        }
+        note::<C>(&format!("error: {error:#}"));
+        ExitCode::from(if error.is::<UsageError>() { 2 } else { 1 })
+    })
+}
+
+/// Whether the reader of our output has had enough.
+fn is_closed_pipe(error: &anyhow::Error) -> bool {
+    error
+        .chain()
+        .filter_map(|cause| cause.downcast_ref::<io::Error>())
+        .any(|cause| cause.kind() == io::ErrorKind::BrokenPipe)
+}
+
+/// Writes a line to stderr at once, so that those of a pipeline's stages do not mix.
+fn note<C: Command>(message: &str) {
+    _ = io::stderr()
+        .write_all(format!("{}: {}\n", C::command().get_name(), printable(message)).as_bytes());
+}

@@ -1,0 +1,153 @@
+//! The decode stage: blocks and their owners in, a report out.
+//!
+//! A planner pairs each share of a block with the code that its thread saw, and hands out jobs of
+//! many blocks to a pool of workers. Their results are taken in the order of the jobs, so nothing
+//! depends on the number of workers.
+//!
+//! A report is of one of two kinds. A [`Counter`] learns how often each step ran. An
+//! [`OrderedReport`] gets every run, in time order.
+
+mod ledger;
+mod order;
+mod plan;
+mod pool;
+mod spaces;
+mod tape;
+mod worker;
+
+use std::num::NonZeroUsize;
+
+use anyhow::Result;
+use ptpipe_decoder::flow::{Step, StepCache};
+use ptpipe_decoder::ids::{Pid, Thread, Tid};
+
+use crate::Recording;
+use crate::frame::Frame;
+use crate::image::Images;
+pub use ledger::{Account, EventKind, GapGroup, Ledger, ListedGap};
+use order::Order;
+pub use tape::{Entry, Run};
+
+/// What to decode, and how.
+#[derive(Clone, Debug, Default, clap::Args)]
+#[command(about = None, long_about = None)]
+pub struct Options {
+    /// Only these threads
+    #[arg(long, value_name = "TID", value_delimiter = ',', value_parser = |text: &str| text.parse().map(Tid))]
+    pub tid: Vec<Tid>,
+    /// Only these processes
+    #[arg(long, value_name = "PID", value_delimiter = ',', value_parser = |text: &str| text.parse().map(Pid))]
+    pub pid: Vec<Pid>,
+    /// The number of decoding threads, which has no effect on the output [default: one a CPU]
+    #[arg(short, long, value_name = "N")]
+    pub jobs: Option<NonZeroUsize>,
+}
+
+impl Options {
+    /// Whether the options leave `thread` in.
+    pub fn selects(&self, thread: Thread) -> bool {
+        (self.tid.is_empty() || self.tid.contains(&thread.tid))
+            && (self.pid.is_empty() || self.pid.contains(&thread.pid))
+    }
+}
+
+/// A report that only needs to know how often each step ran. Each worker has one of its own.
+pub trait Counter: Default + Send + 'static {
+    /// `step` ran `times` more times.
+    fn count(&mut self, step: Step<'_>, times: u64, cache: &StepCache, images: &Images);
+
+    /// Adds in another worker's counts.
+    fn merge(&mut self, other: Self);
+}
+
+impl Counter for () {
+    fn count(&mut self, _: Step<'_>, _: u64, _: &StepCache, _: &Images) {}
+
+    fn merge(&mut self, (): Self) {}
+}
+
+/// The half of an [`OrderedReport`] that runs in the workers. Each has a clone.
+pub trait Preparer: Clone + Send + 'static {
+    /// What the report needs of a step.
+    type Step: Send + Sync + 'static;
+
+    /// Whether runs should have [`ptpipe_decoder::flow::Mark::Time`].
+    fn wants_time(&self) -> bool;
+
+    /// It is called about once for each distinct step, however often that runs.
+    fn prepare(&mut self, step: Step<'_>, cache: &StepCache, images: &Images) -> Self::Step;
+}
+
+impl Preparer for () {
+    type Step = ();
+
+    fn wants_time(&self) -> bool {
+        false
+    }
+
+    fn prepare(&mut self, _: Step<'_>, _: &StepCache, _: &Images) {}
+}
+
+/// A report that follows the flow in order.
+pub trait OrderedReport {
+    /// Its half in the workers.
+    type Preparer: Preparer;
+
+    /// Makes that half.
+    fn preparer(&self) -> Self::Preparer;
+
+    /// Takes each frame, before the runs that depend on it.
+    fn frame(&mut self, _frame: &Frame) -> Result<()> {
+        Ok(())
+    }
+
+    /// Takes the next run. The ledger is at least as far on as the run.
+    fn run(&mut self, run: &Run<<Self::Preparer as Preparer>::Step>, ledger: &Ledger)
+    -> Result<()>;
+
+    /// Called before waiting for more, so that results show while the producer still runs.
+    fn flush(&mut self) -> Result<()>;
+}
+
+impl Recording {
+    /// Decodes for a counting report. Of a recording that is not whole, it counts what did arrive:
+    /// see [`Ledger::ending`].
+    pub fn count<C: Counter>(self, options: &Options) -> Result<(Ledger, C)> {
+        let recording = self.correlate();
+        let mut ledger = Ledger::new(&recording.header, options);
+        let counter = pool::run::<C, ()>(
+            recording,
+            options,
+            ledger.images.clone(),
+            None,
+            |job, mut results| {
+                ledger.enter(job, &mut results);
+                Ok(())
+            },
+        )?;
+        Ok((ledger, counter))
+    }
+
+    /// Decodes for an ordered report. Of a recording that is not whole, it reports what did arrive:
+    /// see [`Ledger::ending`].
+    pub fn follow(self, options: &Options, report: &mut impl OrderedReport) -> Result<Ledger> {
+        let recording = self.correlate();
+        let mut ledger = Ledger::new(&recording.header, options);
+        let (mut order, timings) = (Order::default(), recording.timings.clone());
+        pool::run::<(), _>(
+            recording,
+            options,
+            ledger.images.clone(),
+            Some(report.preparer()),
+            |job, mut results| {
+                timings.measure("report", || {
+                    ledger.enter(job, &mut results);
+                    job.frames.iter().try_for_each(|frame| report.frame(frame))?;
+                    order.add(job, results).try_for_each(|run| report.run(&run, &ledger))?;
+                    report.flush()
+                })
+            },
+        )?;
+        Ok(ledger)
+    }
+}

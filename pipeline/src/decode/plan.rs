@@ -1,0 +1,220 @@
+//! Turning frames into jobs that workers can do on their own.
+
+use std::sync::Arc;
+
+use bytes::Bytes;
+use ptpipe_decoder::clock::Tsc;
+use ptpipe_decoder::ids::{Pid, Stream};
+use ptpipe_decoder::scan::{Landmark, Scanner};
+use ptpipe_decoder::setup::Setup;
+use rustc_hash::FxHashMap;
+
+use super::Options;
+use super::spaces::{Spaces, View};
+use crate::frame::{Block, BlockKind, Edge, Frame, Owner, Share};
+use crate::image::Images;
+
+/// Enough blocks to keep a worker's lanes busy, and few enough to share out evenly.
+const JOB_BYTES: usize = 1 << 20;
+const JOB_FRAMES: usize = 256;
+
+/// Some consecutive frames, and the decoding that they call for.
+#[derive(Default)]
+pub struct Job {
+    pub frames: Vec<Frame>,
+    pub pieces: Vec<Piece>,
+    bytes: usize,
+}
+
+impl Job {
+    pub fn is_full(&self) -> bool {
+        self.bytes >= JOB_BYTES || self.frames.len() >= JOB_FRAMES
+    }
+}
+
+/// A PSB block as far as it has come, or the bytes after a loss.
+#[derive(Clone)]
+pub struct Piece {
+    pub stream: Stream,
+    pub offset: u64,
+    pub bytes: Bytes,
+    /// Set if these are bytes after a loss: how many are missing before them.
+    pub missing: Option<u64>,
+    pub open: bool,
+    pub end: Edge,
+    /// The trace watermark when the block came.
+    pub watermark: Tsc,
+    pub parts: Vec<Part>,
+}
+
+/// A stretch of a piece with one owner and one view of the code.
+#[derive(Clone)]
+pub struct Part {
+    pub start: usize,
+    /// `None` if it is only decoded for the sake of the parts after it, which share its return stack.
+    pub share: Option<Share>,
+    pub view: Arc<View>,
+}
+
+pub struct Planner {
+    setup: Setup,
+    options: Options,
+    images: Images,
+    spaces: Spaces,
+    nothing: Arc<View>,
+    watermark: Tsc,
+    /// Each stream's open block. Its rest is decoded together with it, since nothing less than the
+    /// flow so far gives the return stack.
+    open: FxHashMap<Stream, Piece>,
+    pub job: Job,
+}
+
+impl Planner {
+    pub fn new(setup: Setup, options: Options, images: Images) -> Self {
+        let (spaces, open, job) = Default::default();
+        Self {
+            setup,
+            options,
+            images,
+            spaces,
+            nothing: Arc::new(View::empty()),
+            watermark: Tsc::MIN,
+            open,
+            job,
+        }
+    }
+
+    /// Adds a frame to the job.
+    pub fn push(&mut self, frame: Frame) {
+        match &frame {
+            Frame::Image(name, content) => _ = self.images.named(name, Some(content.clone())),
+            Frame::Sideband(changes) => {
+                changes.iter().for_each(|change| self.spaces.apply(change, &self.images))
+            }
+            Frame::Blocks(blocks) => {
+                self.job.bytes += blocks.bytes.len();
+                blocks.iter().for_each(|(block, offset, bytes)| {
+                    self.block(blocks.stream, block, offset, bytes)
+                });
+            }
+            Frame::Watermark(watermark) => {
+                self.watermark = self.watermark.max(watermark.trace);
+                if self.watermark != Tsc::MAX && self.setup.conversion.is_some() {
+                    self.spaces.forget_before(self.watermark);
+                }
+            }
+            _ => {}
+        }
+        self.job.frames.push(frame);
+    }
+
+    fn block(&mut self, stream: Stream, block: &Block, offset: u64, bytes: Bytes) {
+        let (open, end, watermark) = (block.open, block.end, self.watermark);
+        let mut piece =
+            Piece { stream, offset, bytes, missing: None, open, end, watermark, parts: Vec::new() };
+        let mut start = 0;
+        match (block.kind, self.open.remove(&stream)) {
+            (BlockKind::Psb, _) => {}
+            (BlockKind::Rest, Some(before))
+                if before.bytes.len() + piece.bytes.len() <= Block::MAX_LEN =>
+            {
+                start = before.bytes.len();
+                let bytes = [before.bytes, piece.bytes].concat().into();
+                piece = Piece { offset: before.offset, bytes, parts: before.parts, ..piece };
+            }
+            // A rest is as good as lost without what came before it.
+            (BlockKind::Rest, _) => piece.missing = Some(0),
+            (BlockKind::AfterLoss { missing }, _) => piece.missing = Some(missing),
+            (BlockKind::Preamble, _) => return,
+        }
+
+        if block.shares.first().is_none_or(|share| share.offset > 0) {
+            piece.parts.push(Part { start, share: None, view: self.nothing.clone() });
+        }
+        let mut times = None;
+        for (index, &share) in block.shares.iter().enumerate() {
+            let range = start + share.offset as usize
+                ..start
+                    + block.shares.get(index + 1).map_or(block.len, |next| next.offset) as usize;
+            let Owner::Thread(thread) = share.owner else {
+                // A loss is a gap even if nobody knows whose.
+                let counts = piece.missing.is_some() && share.owner == Owner::Unknown;
+                piece.parts.push(Part {
+                    start: range.start,
+                    share: counts.then_some(share),
+                    view: self.nothing.clone(),
+                });
+                continue;
+            };
+            let cuts = match self.setup.conversion {
+                None => vec![(range.start, Tsc::MIN, Tsc::MAX)],
+                Some(_)
+                    if piece.missing.is_none()
+                        && self.spaces.replaces_code(thread.pid, &(share.since..=share.until)) =>
+                {
+                    let times = times.get_or_insert_with(|| timestamps(&self.setup, &piece.bytes));
+                    self.cut_where_code_changes(thread.pid, share, range, times)
+                }
+                Some(_) => vec![(range.start, share.since, share.until)],
+            };
+            let share = self.options.selects(thread).then_some(share);
+            piece.parts.extend(cuts.into_iter().map(|(start, since, until)| Part {
+                start,
+                share,
+                view: self.spaces.view(thread.pid, since..=until),
+            }));
+        }
+
+        if open && piece.missing.is_none() {
+            let mut before = piece.clone();
+            before.parts.iter_mut().for_each(|part| part.share = None);
+            before.parts.dedup_by(|next, part| Arc::ptr_eq(&next.view, &part.view));
+            self.open.insert(stream, before);
+        }
+        if piece.parts.iter().any(|part| part.share.is_some()) {
+            self.job.pieces.push(piece);
+        }
+    }
+
+    /// Cuts a share at timestamps, so that as little of it as possible lies across a replacement of
+    /// code. Returns the offset and the times of each stretch.
+    fn cut_where_code_changes(
+        &mut self,
+        pid: Pid,
+        share: Share,
+        range: std::ops::Range<usize>,
+        times: &[(usize, Tsc)],
+    ) -> Vec<(usize, Tsc, Tsc)> {
+        let (before, rest) =
+            times.split_at(times.partition_point(|&(offset, _)| offset <= range.start));
+        let (inside, after) =
+            rest.split_at(rest.partition_point(|&(offset, _)| offset < range.end));
+        let clamp = |time: Tsc| time.max(share.since).min(share.until);
+        let end = (range.end, after.first().map_or(share.until, |&(_, time)| time));
+        let mut last = (range.start, before.last().map_or(share.since, |&(_, time)| clamp(time)));
+        let mut cuts: Vec<(usize, Tsc, Tsc)> = Vec::new();
+        for &(offset, time) in inside.iter().chain([&end]) {
+            match cuts.last_mut() {
+                Some((_, since, until))
+                    if !self.spaces.replaces_code(pid, &(*since..=clamp(time))) =>
+                {
+                    *until = clamp(time)
+                }
+                _ => cuts.push((last.0, last.1, clamp(time))),
+            }
+            last = (offset, clamp(time));
+        }
+        cuts
+    }
+}
+
+/// The offset and time of each TSC and MTC packet in a block.
+fn timestamps(setup: &Setup, block: &[u8]) -> Vec<(usize, Tsc)> {
+    let mut times = Vec::new();
+    Scanner::new(setup).scan(block, |offset, landmark| {
+        if let Landmark::Time { time, .. } = landmark {
+            times.push((offset, time));
+        }
+    });
+    times
+}

@@ -1,0 +1,180 @@
+//! Runs as tapes of prepared steps, for the reports that follow the flow in order.
+
+use std::sync::Arc;
+
+use ptpipe_decoder::clock::Tsc;
+use ptpipe_decoder::flow::{Gap, Mark, StepCache, StepId};
+use ptpipe_decoder::ids::{Stream, Thread};
+
+use super::Preparer;
+use crate::frame::{Owner, Share};
+use crate::image::Images;
+
+/// Flow of one thread on one stream: a run, as far as it lies in one block, and the runs after it
+/// that begin before the next timestamp.
+pub struct Run<S> {
+    /// The stream.
+    pub stream: Stream,
+    /// The thread. `None` for lost data whose owner is unknown.
+    pub thread: Option<Thread>,
+    /// When it began: the last timestamp before it, or the start of its execution if that is later.
+    pub time: Tsc,
+    /// It ended no later than this.
+    pub until: Tsc,
+    /// Indices into `table`.
+    steps: Vec<u32>,
+    /// Each with the number of steps before it.
+    marks: Vec<(usize, Mark)>,
+    table: Arc<[Arc<S>]>,
+}
+
+/// One thing in a run.
+pub enum Entry<'a, S> {
+    /// A step.
+    Step(&'a Arc<S>),
+    /// A time, an event or a gap. A gap has `open_start` if it continues the stream's last one.
+    Mark(Mark),
+}
+
+impl<S> Run<S> {
+    pub(super) fn new(stream: Stream, share: Share, now: Tsc) -> Self {
+        let thread = if let Owner::Thread(thread) = share.owner { Some(thread) } else { None };
+        let (steps, marks, table) = Default::default();
+        Self {
+            stream,
+            thread,
+            time: now.min(share.until).max(share.since),
+            until: share.until,
+            steps,
+            marks,
+            table,
+        }
+    }
+
+    /// Calls `visit` with each entry, in order.
+    #[inline]
+    pub fn try_for_each<'a, E>(
+        &'a self,
+        mut visit: impl FnMut(Entry<'a, S>) -> Result<(), E>,
+    ) -> Result<(), E> {
+        let mut done = 0;
+        let marks = self.marks.iter().map(|&(before, mark)| (before, Some(mark)));
+        for (before, mark) in marks.chain([(self.steps.len(), None)]) {
+            let steps = &self.steps[std::mem::replace(&mut done, before)..before];
+            steps.iter().try_for_each(|&step| visit(Entry::Step(&self.table[step as usize])))?;
+            mark.map_or(Ok(()), |mark| visit(Entry::Mark(mark)))?;
+        }
+        Ok(())
+    }
+
+    pub(super) fn gaps_mut(&mut self) -> impl Iterator<Item = &mut Gap> {
+        self.marks
+            .iter_mut()
+            .filter_map(|(_, mark)| if let Mark::Gap(gap) = mark { Some(gap) } else { None })
+    }
+}
+
+/// Writes one worker's tapes.
+pub struct Taper<P: Preparer> {
+    preparer: P,
+    /// By the cache's step.
+    slots: Vec<Slot>,
+    prepared: Vec<Option<Arc<P::Step>>>,
+    /// The steps that this job's runs refer to. Runs outlive the cache, so they have their own ids.
+    table: Vec<Arc<P::Step>>,
+    job: u32,
+}
+
+#[derive(Clone, Copy, Default)]
+struct Slot {
+    /// The job in whose table the step has `index`.
+    job: u32,
+    index: u32,
+    kind: Kind,
+}
+
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+enum Kind {
+    #[default]
+    Empty,
+    Flow,
+    Begin,
+}
+
+impl<P: Preparer> Taper<P> {
+    pub fn new(preparer: P) -> Self {
+        Self { preparer, slots: Vec::new(), prepared: Vec::new(), table: Vec::new(), job: 1 }
+    }
+
+    pub fn wants_time(&self) -> bool {
+        self.preparer.wants_time()
+    }
+
+    /// Appends to the last of `runs`, or to a `new_run` where one begins.
+    pub fn steps(
+        &mut self,
+        steps: &[StepId],
+        cache: &StepCache,
+        images: &Images,
+        runs: &mut Vec<Run<P::Step>>,
+        new_run: impl Fn() -> Run<P::Step>,
+    ) {
+        self.slots.resize(cache.len(), Slot::default());
+        for &id in steps {
+            if self.slots[id.index()].job != self.job {
+                self.enlist(id, cache, images);
+            }
+            let Slot { index, kind, .. } = self.slots[id.index()];
+            match (kind, runs.last_mut()) {
+                (Kind::Empty, _) => {}
+                (Kind::Flow, Some(run)) => run.steps.push(index),
+                (_, last) => match (new_run(), last) {
+                    (new, Some(run)) if new.time == run.time => run.steps.push(index),
+                    (new, _) => runs.push(Run { steps: vec![index], ..new }),
+                },
+            }
+        }
+    }
+
+    pub fn mark(
+        &self,
+        mark: Mark,
+        runs: &mut Vec<Run<P::Step>>,
+        new_run: impl Fn() -> Run<P::Step>,
+    ) {
+        // A new run has the time anyway.
+        if matches!(mark, Mark::Time(_)) && (runs.is_empty() || !self.wants_time()) {
+            return;
+        }
+        runs.extend(runs.is_empty().then(new_run));
+        let run = runs.last_mut().expect("there is one by now");
+        run.marks.pop_if(|last| matches!((last, mark), (&mut (at, Mark::Time(_)), Mark::Time(_)) if at == run.steps.len()));
+        run.marks.push((run.steps.len(), mark));
+    }
+
+    /// Gives the job's runs their table.
+    pub fn finish_job<'a>(&mut self, runs: impl Iterator<Item = &'a mut Run<P::Step>>) {
+        let table: Arc<[_]> = std::mem::take(&mut self.table).into();
+        runs.for_each(|run| run.table = table.clone());
+        self.job += 1;
+    }
+
+    pub fn forget(&mut self) {
+        self.slots.clear();
+        self.prepared.clear();
+    }
+
+    #[cold]
+    fn enlist(&mut self, id: StepId, cache: &StepCache, images: &Images) {
+        let step = cache.step(id);
+        let mut slot = Slot { job: self.job, index: self.table.len() as u32, kind: Kind::Empty };
+        if !step.spans.is_empty() {
+            slot.kind = if step.begins_run() { Kind::Begin } else { Kind::Flow };
+            self.prepared.resize(cache.len(), None);
+            let prepared = self.prepared[id.index()]
+                .get_or_insert_with(|| self.preparer.prepare(step, cache, images).into());
+            self.table.push(prepared.clone());
+        }
+        self.slots[id.index()] = slot;
+    }
+}

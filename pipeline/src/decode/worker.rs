@@ -1,0 +1,185 @@
+//! Doing one job.
+
+use ptpipe_decoder::clock::Tsc;
+use ptpipe_decoder::flow::{
+    self, Counts, Decoder, Gap, GapCause, Mark, Place, Segment, Sink, StepCache, StepId, Tally,
+};
+use ptpipe_decoder::setup::Setup;
+
+use super::ledger::EventKind;
+use super::plan::Job;
+use super::tape::{Run, Taper};
+use super::{Counter, Preparer};
+use crate::image::Images;
+
+/// What came of one part that has a share.
+pub struct Outcome<S> {
+    pub place: Place,
+    pub tally: Tally,
+    pub gaps: Vec<Gap>,
+    pub events: [u64; EventKind::ALL.len()],
+    pub clock_errors: u64,
+    /// Empty unless the report is an ordered one.
+    pub runs: Vec<Run<S>>,
+}
+
+pub struct Worker<C, P: Preparer> {
+    decoder: Decoder,
+    collector: Collector<C, P>,
+}
+
+struct Collector<C, P: Preparer> {
+    images: Images,
+    counts: Counts,
+    counter: C,
+    taper: Option<Taper<P>>,
+}
+
+impl<C: Counter, P: Preparer> Worker<C, P> {
+    pub fn new(setup: &Setup, images: Images, preparer: Option<P>) -> Self {
+        let collector = Collector {
+            images,
+            counts: Counts::default(),
+            counter: C::default(),
+            taper: preparer.map(Taper::new),
+        };
+        Self { decoder: Decoder::new(setup), collector }
+    }
+
+    pub fn work(&mut self, job: &Job) -> Vec<Outcome<P::Step>> {
+        let segments = job.pieces.iter().map(|piece| {
+            let parts = piece.parts.iter().filter(|_| piece.missing.is_none());
+            parts.map(|part| Segment { start: part.start, memory: &*part.view }).collect()
+        });
+        let segments: Vec<Vec<_>> = segments.collect();
+        let blocks = job.pieces.iter().zip(&segments).map(|(piece, segments)| flow::Block {
+            bytes: &piece.bytes,
+            offset: piece.offset,
+            segments,
+            open: piece.open,
+            next_position: piece.end.position,
+            // Only the time of a PSB is exact.
+            next_time: piece.end.time.filter(|_| piece.end.position != Default::default()),
+        });
+
+        let outcomes = job.pieces.iter().zip(0..).map(|(piece, block)| {
+            let outcome = |segment| {
+                let (tally, gaps, events, runs) = Default::default();
+                Outcome {
+                    place: Place { block, segment },
+                    tally,
+                    gaps,
+                    events,
+                    clock_errors: 0,
+                    runs,
+                }
+            };
+            piece
+                .parts
+                .iter()
+                .zip(0..)
+                .map(|(part, segment)| part.share.map(|_| outcome(segment)))
+                .collect()
+        });
+        let mut sink = JobSink {
+            job,
+            outcomes: outcomes.collect(),
+            now: vec![Tsc::MIN; job.pieces.len()],
+            collector: &mut self.collector,
+        };
+        self.decoder.decode_blocks(&blocks.collect::<Vec<_>>(), &mut sink);
+        for (block, piece) in job.pieces.iter().enumerate() {
+            if let Some(missing) = piece.missing {
+                let (offset, len) = (
+                    piece.offset.wrapping_sub(missing),
+                    missing.saturating_add(piece.bytes.len() as u64),
+                );
+                let gap = Gap {
+                    cause: GapCause::LostData,
+                    address: None,
+                    offset,
+                    len,
+                    open_start: true,
+                    open_end: true,
+                };
+                sink.mark(Place { block, segment: 0 }, Mark::Gap(gap));
+            }
+        }
+
+        let mut outcomes: Vec<_> = sink.outcomes.into_iter().flatten().flatten().collect();
+        if let Some(taper) = &mut self.collector.taper {
+            taper.finish_job(outcomes.iter_mut().flat_map(|outcome| &mut outcome.runs));
+        }
+        outcomes
+    }
+
+    pub fn finish(mut self) -> C {
+        self.collector.forget(self.decoder.cache());
+        self.collector.counter
+    }
+}
+
+impl<C: Counter, P: Preparer> Collector<C, P> {
+    fn forget(&mut self, cache: &StepCache) {
+        self.counts
+            .take(cache)
+            .for_each(|(step, times)| self.counter.count(step, times, cache, &self.images));
+        self.taper.iter_mut().for_each(Taper::forget);
+    }
+}
+
+struct JobSink<'a, C, P: Preparer> {
+    job: &'a Job,
+    /// By piece, then by part.
+    outcomes: Vec<Vec<Option<Outcome<P::Step>>>>,
+    /// The time that each piece has come to.
+    now: Vec<Tsc>,
+    collector: &'a mut Collector<C, P>,
+}
+
+impl<C: Counter, P: Preparer> JobSink<'_, C, P> {
+    /// A run without steps that begins now at `place`.
+    fn new_run(job: &Job, now: &[Tsc], place: Place) -> Run<P::Step> {
+        let piece = &job.pieces[place.block];
+        let share = piece.parts[place.segment].share.expect("a part with an outcome has a share");
+        Run::new(piece.stream, share, now[place.block])
+    }
+}
+
+impl<C: Counter, P: Preparer> Sink for JobSink<'_, C, P> {
+    fn wants_time(&self) -> bool {
+        let in_order = self.job.pieces.iter().all(|piece| piece.watermark == Tsc::MAX);
+        self.collector.taper.as_ref().is_some_and(|taper| taper.wants_time() || !in_order)
+    }
+
+    fn steps(&mut self, place: Place, steps: &[StepId], cache: &StepCache) {
+        let Some(outcome) = &mut self.outcomes[place.block][place.segment] else { return };
+        let Collector { images, counts, taper, .. } = self.collector;
+        outcome.tally += counts.add(steps, cache);
+        if let Some(taper) = taper {
+            taper.steps(steps, cache, images, &mut outcome.runs, || {
+                Self::new_run(self.job, &self.now, place)
+            });
+        }
+    }
+
+    fn mark(&mut self, place: Place, mark: Mark) {
+        if let Mark::Time(time) = mark {
+            self.now[place.block] = time;
+        }
+        let Some(outcome) = &mut self.outcomes[place.block][place.segment] else { return };
+        match mark {
+            Mark::Time(_) => {}
+            Mark::ClockError => outcome.clock_errors += 1,
+            Mark::Event(event) => outcome.events[EventKind::of(&event.packet) as usize] += 1,
+            Mark::Gap(gap) => outcome.gaps.push(gap),
+        }
+        if let Some(taper) = &self.collector.taper {
+            taper.mark(mark, &mut outcome.runs, || Self::new_run(self.job, &self.now, place));
+        }
+    }
+
+    fn forget(&mut self, cache: &StepCache) {
+        self.collector.forget(cache);
+    }
+}

@@ -1,0 +1,158 @@
+//! Listing what a recording holds, without decoding it.
+
+use std::collections::BTreeSet;
+use std::io::{self, Write};
+
+use bytes::Bytes;
+use ptpipe_decoder::ids::{Stream, Thread};
+use ptpipe_decoder::packet::{Packet, PacketError, Packets};
+use ptpipe_decoder::scan;
+
+use crate::Recording;
+use crate::frame::{BlockKind, Content, Ending, Frame};
+use crate::text::printable;
+
+/// Lists the packets as ptdump does. Returns how the recording ended.
+pub fn packets(recording: Recording, with_pad: bool, out: &mut impl Write) -> io::Result<Ending> {
+    // Raw PT has no name to head its listing with.
+    let mut listed = Stream::Thread(Thread::default());
+    each_stretch(recording, |stream, offset, stretch| {
+        if std::mem::replace(&mut listed, stream) != stream {
+            writeln!(out, "# {stream}")?;
+        }
+        let Stretch::Packets(bytes) = stretch else {
+            return writeln!(out, "[{offset:016x}: data was lost; going on at the next PSB]")
+                .map(|()| true);
+        };
+        for packet in Packets::new(&bytes, offset) {
+            match packet {
+                Ok((_, Packet::Pad)) if !with_pad => {}
+                Ok((offset, packet)) => writeln!(out, "{offset:016x}  {packet}")?,
+                Err(PacketError { offset, kind }) => {
+                    return writeln!(out, "[{offset:016x}: error: {kind}]").map(|()| false);
+                }
+            }
+        }
+        out.flush().map(|()| true)
+    })
+}
+
+/// The number of packets that [`packets`] lists, PAD aside. Each error goes to `error`.
+pub fn count(
+    recording: Recording,
+    mut error: impl FnMut(Stream, PacketError),
+) -> io::Result<(u64, Ending)> {
+    let mut total = 0;
+    let ending = each_stretch(recording, |stream, offset, stretch| {
+        let Stretch::Packets(bytes) = stretch else { return Ok(true) };
+        let census = scan::census(&bytes);
+        total += census.packets;
+        census.error.inspect(|found| {
+            error(stream, PacketError { offset: offset.wrapping_add(found.offset), ..*found })
+        });
+        Ok(census.error.is_none())
+    })?;
+    Ok((total, ending))
+}
+
+enum Stretch {
+    Packets(Bytes),
+    Loss,
+}
+
+/// If `visit` returns false, its stream is skipped up to the next PSB.
+fn each_stretch(
+    recording: Recording,
+    mut visit: impl FnMut(Stream, u64, Stretch) -> io::Result<bool>,
+) -> io::Result<Ending> {
+    let mut astray = BTreeSet::new();
+    for frame in recording.split().frames() {
+        match frame {
+            Frame::Blocks(blocks) => {
+                for (block, offset, bytes) in blocks.iter() {
+                    let was_astray = astray.remove(&blocks.stream);
+                    let in_step = match block.kind {
+                        BlockKind::Rest | BlockKind::AfterLoss { .. } if was_astray => false,
+                        BlockKind::Psb | BlockKind::Rest => {
+                            visit(blocks.stream, offset, Stretch::Packets(bytes))?
+                        }
+                        BlockKind::AfterLoss { missing } => {
+                            !visit(blocks.stream, offset.wrapping_sub(missing), Stretch::Loss)?
+                        }
+                        BlockKind::Preamble => true,
+                    };
+                    astray.extend((!in_step && block.open).then_some(blocks.stream));
+                }
+            }
+            Frame::End(ending) => return Ok(ending),
+            _ => {}
+        }
+    }
+    unreachable!("frames end with an end frame")
+}
+
+/// Lists the frames, one a line, with their items indented below. Returns how the recording ended.
+pub fn frames(recording: Recording, out: &mut impl Write) -> io::Result<Ending> {
+    let mut line = |text: String| writeln!(out, "{}", printable(&text)).and_then(|()| out.flush());
+    line(format!("header      {:?} {:?}", recording.header.stage, recording.header.setup))?;
+    let mut last = Ending::default();
+    for frame in recording.frames() {
+        match frame {
+            Frame::Image(name, Content::File(path)) => {
+                line(format!("image       {name:?} in {}", path.escape_ascii()))?
+            }
+            Frame::Image(name, Content::Embedded { len, extents }) => {
+                let kept: usize = extents.iter().map(|extent| extent.bytes.len()).sum();
+                line(format!("image       {name:?} with {kept} of its {len} bytes"))?;
+            }
+            Frame::Sideband(changes) => {
+                line(format!("sideband    {} changes", changes.len()))?;
+                changes
+                    .iter()
+                    .try_for_each(|item| line(format!("  {} {:?}", item.time.0, item.change)))?;
+            }
+            Frame::Chunk(chunk) => line(format!(
+                "chunk       {} at {:#x}, {} bytes",
+                chunk.stream,
+                chunk.offset,
+                chunk.bytes.len()
+            ))?,
+            Frame::Loss(stream) => line(format!("loss        {stream}"))?,
+            Frame::Close(stream) => line(format!("close       {stream}"))?,
+            Frame::Blocks(blocks) => {
+                line(format!(
+                    "blocks      {} at {:#x}, {} bytes",
+                    blocks.stream,
+                    blocks.offset,
+                    blocks.bytes.len()
+                ))?;
+                blocks
+                    .iter()
+                    .try_for_each(|(block, offset, _)| line(format!("  {offset:#x} {block:?}")))?;
+            }
+            Frame::Executions(executions) => {
+                line(format!("executions  {}", executions.len()))?;
+                executions.iter().try_for_each(|execution| line(format!("  {execution:?}")))?;
+            }
+            Frame::Watermark(watermark) => line(format!(
+                "watermark   trace {}, sideband {}",
+                watermark.trace.0, watermark.sideband.0
+            ))?,
+            Frame::Unknown { kind, fields, data } => {
+                line(format!("unknown     kind {kind}, {} bytes", fields.len() + data.len()))?
+            }
+            Frame::End(ending) => {
+                line(format!("end         {}", ending.failure.as_deref().unwrap_or("whole")))?;
+                last = ending;
+            }
+        }
+    }
+    Ok(last)
+}
+
+/// The number of frames that [`frames`] lists, the header among them.
+pub fn count_frames(recording: Recording) -> (u64, Ending) {
+    recording.frames().fold((1, Ending::default()), |(count, last), frame| {
+        (count + 1, if let Frame::End(ending) = frame { ending } else { last })
+    })
+}

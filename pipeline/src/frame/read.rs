@@ -1,0 +1,90 @@
+//! Reading frames.
+
+use anyhow::{Context, Result, ensure};
+use bytes::{Buf, Bytes};
+
+use super::wire::{self, kind};
+use super::{Frame, Header};
+use crate::input::Source;
+
+/// The frames of a stream, up to its end frame. Damage ends them with a failure instead.
+pub struct Reader {
+    source: Option<Source>,
+}
+
+impl Reader {
+    /// `source` starts with the magic.
+    pub fn new(mut source: Source) -> Result<(Header, Self)> {
+        let version =
+            take(&mut source, wire::OPENING_LEN)?.split_off(wire::MAGIC.len()).get_u32_le();
+        ensure!(
+            version == wire::VERSION,
+            "the frames have format version {version}, and this ptpipe reads version {}",
+            wire::VERSION
+        );
+        let (kind, fields, _) = read_frame(&mut source)?;
+        ensure!(kind == kind::HEADER, "the frames do not start with a header");
+        let header = minicbor::decode(&fields).context("the header frame is malformed")?;
+        Ok((header, Self { source: Some(source) }))
+    }
+}
+
+impl Iterator for Reader {
+    type Item = Frame;
+
+    fn next(&mut self) -> Option<Frame> {
+        let frame =
+            next_frame(self.source.as_mut()?).unwrap_or_else(|error| Frame::End(error.into()));
+        if let Frame::End(_) = frame {
+            self.source = None;
+        }
+        Some(frame)
+    }
+}
+
+fn next_frame(source: &mut Source) -> Result<Frame> {
+    loop {
+        let position = source.position();
+        let (kind, fields, data) = read_frame(source)?;
+        if kind == kind::END {
+            let end = source.position();
+            ensure!(
+                source.take(1)?.is_empty(),
+                "more bytes follow the end frame, from byte {end} on"
+            );
+        }
+        if kind != kind::INDEX {
+            return wire::decode(kind, fields, data)
+                .with_context(|| format!("the frame at byte {position} is malformed"));
+        }
+    }
+}
+
+/// The next frame's kind, fields and data.
+pub(super) fn read_frame(source: &mut Source) -> Result<(u32, Bytes, Bytes)> {
+    let position = source.position();
+    let prefix = take(source, wire::PREFIX_LEN)?;
+    let mut numbers = &prefix[..];
+    let [kind, fields_len, data_len, checksum] = [(); 4].map(|()| numbers.get_u32_le());
+    let (fields_len, data_len) = (fields_len as usize, data_len as usize);
+    ensure!(
+        fields_len <= wire::MAX_FIELDS_LEN && data_len <= wire::MAX_DATA_LEN,
+        "the frame at byte {position} is damaged: its length is beyond the format's limit"
+    );
+    let mut body = take(source, fields_len + data_len)?;
+    ensure!(
+        checksum == wire::checksum(position, [&prefix[..wire::PREFIX_LEN - 4], &body]),
+        "the frame at byte {position} is damaged: its checksum does not match"
+    );
+    Ok((kind, body.split_to(fields_len), body))
+}
+
+fn take(source: &mut Source, len: usize) -> Result<Bytes> {
+    let bytes = source.take(len)?;
+    let end = source.position();
+    ensure!(
+        bytes.len() == len,
+        "the frame stream is cut short: it stops at byte {end}, with no end frame"
+    );
+    Ok(bytes)
+}

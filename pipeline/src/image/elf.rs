@@ -1,0 +1,135 @@
+//! What the stages need of an ELF file: its segments, its build id, and the parts worth keeping.
+
+use std::ops::Range;
+
+use anyhow::{Context, Result};
+use bytes::Bytes;
+use object::read::elf::{FileHeader, ProgramHeader, SectionHeader};
+use object::{Endianness, FileKind, elf};
+use ptpipe_decoder::sideband::{ImageName, Mapping, Scope};
+
+use super::Sparse;
+
+/// The sections that name code, besides those of the types that `Elf::parse_as` lists.
+const KEPT_SECTIONS: [&[u8]; 2] = [b".gnu_debuglink", b".gnu_debugdata"];
+
+/// The layout of an ELF file.
+#[derive(Clone, Debug, Default)]
+pub struct Elf {
+    /// The loadable segments.
+    pub segments: Vec<Segment>,
+    /// The GNU build id. Empty if it has none.
+    pub build_id: Vec<u8>,
+    /// The headers, the code and the symbols. None of the program's data is among them.
+    pub essentials: Vec<Range<u64>>,
+}
+
+/// A loadable segment.
+#[derive(Clone, Copy, Debug)]
+pub struct Segment {
+    /// Its offset in the file.
+    pub offset: u64,
+    /// The bytes that it has in the file.
+    pub len: u64,
+    /// Its address, before any load bias.
+    pub address: u64,
+    /// Whether it holds code.
+    pub executable: bool,
+}
+
+impl Elf {
+    /// Reads a whole file.
+    pub fn of_file(bytes: Bytes) -> Result<Self> {
+        Self::parse(&Sparse::whole(bytes))
+    }
+
+    /// Reads a file of which at least the essentials are at hand.
+    pub fn parse(file: &Sparse) -> Result<Self> {
+        match FileKind::parse(file).ok().context("not an ELF file")? {
+            FileKind::Elf32 => Self::parse_as::<elf::FileHeader32<Endianness>>(file),
+            _ => Self::parse_as::<elf::FileHeader64<Endianness>>(file),
+        }
+        .context("malformed ELF file")
+    }
+
+    fn parse_as<H: FileHeader<Endian = Endianness>>(file: &Sparse) -> object::Result<Self> {
+        let header = H::parse(file)?;
+        let endian = header.endian()?;
+        let programs = header.program_headers(endian, file)?;
+        let range = |(offset, len): (u64, u64)| offset..offset.saturating_add(len);
+        let table = |offset: H::Word, len: usize| range((offset.into(), len as u64));
+        let mut elf = Self::default();
+        elf.essentials.extend([
+            0..size_of::<H>() as u64,
+            table(header.e_phoff(endian), size_of_val(programs)),
+        ]);
+        for program in programs {
+            let (offset, len) = program.file_range(endian);
+            if program.p_type(endian) == elf::PT_LOAD {
+                let executable = program.p_flags(endian).contains(elf::PF_X);
+                elf.segments.push(Segment {
+                    offset,
+                    len,
+                    address: program.p_vaddr(endian).into(),
+                    executable,
+                });
+                elf.essentials.extend(executable.then(|| range((offset, len))));
+            } else if let Ok(Some(mut notes)) = program.notes(endian, file) {
+                elf.essentials.push(range((offset, len)));
+                while let Ok(Some(note)) = notes.next() {
+                    if note.name() == elf::ELF_NOTE_GNU
+                        && note.n_type(endian) == elf::NT_GNU_BUILD_ID
+                    {
+                        elf.build_id = note.desc().into();
+                    }
+                }
+            }
+        }
+        // A program runs just as well with its section headers broken.
+        let sections = header.sections(endian, file).unwrap_or_default();
+        elf.essentials
+            .push(table(header.e_shoff(endian), sections.len() * size_of::<H::SectionHeader>()));
+        for section in sections.iter() {
+            let kept_types = [
+                elf::SHT_SYMTAB,
+                elf::SHT_DYNSYM,
+                elf::SHT_STRTAB,
+                elf::SHT_SYMTAB_SHNDX,
+                elf::SHT_RELA,
+                elf::SHT_REL,
+            ];
+            let name = sections.section_name(endian, section).unwrap_or_default();
+            if kept_types.contains(&section.sh_type(endian)) || KEPT_SECTIONS.contains(&name) {
+                elf.essentials.extend(section.file_range(endian).map(range));
+            }
+        }
+        Ok(elf)
+    }
+
+    /// The lowest address of any segment.
+    pub fn base(&self) -> u64 {
+        self.segments.iter().map(|segment| segment.address).min().unwrap_or(0)
+    }
+
+    /// The offset in the file of what is loaded at `address`.
+    pub fn offset_of(&self, address: u64) -> Option<u64> {
+        self.segments.iter().find_map(|segment| {
+            let within =
+                address.checked_sub(segment.address).filter(|&within| within < segment.len)?;
+            segment.offset.checked_add(within)
+        })
+    }
+
+    /// The mappings of the code, with `bias` added to its addresses.
+    pub fn mappings(&self, scope: Scope, bias: u64, image: &ImageName) -> Vec<Mapping> {
+        let code = self.segments.iter().filter(|segment| segment.executable);
+        code.map(|&Segment { offset, len, address, .. }| Mapping {
+            scope,
+            start: address.wrapping_add(bias),
+            len,
+            offset,
+            image: image.clone(),
+        })
+        .collect()
+    }
+}

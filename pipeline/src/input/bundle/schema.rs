@@ -1,0 +1,120 @@
+//! A bundle's trace.json, with LLDB's names for its fields.
+
+use std::marker::PhantomData;
+use std::path::PathBuf;
+
+use serde::de::{self, Deserializer};
+use serde::{Deserialize, Serialize};
+
+use crate::input::hints::parse_number;
+
+#[derive(Debug, Deserialize, Serialize)]
+#[serde(rename_all = "camelCase", expecting = "an object that describes a bundle")]
+pub struct Description {
+    pub r#type: TraceType,
+    pub cpu_info: CpuInfo,
+    pub processes: Option<Vec<Process>>,
+    pub cpus: Option<Vec<Cpu>>,
+    pub tsc_perf_zero_conversion: Option<Conversion>,
+    pub kernel: Option<Kernel>,
+}
+
+#[derive(Debug, Deserialize, Serialize)]
+pub enum TraceType {
+    #[serde(rename = "intel-pt")]
+    IntelPt,
+}
+
+#[derive(Debug, Deserialize, Serialize)]
+#[serde(expecting = "an object with vendor, family, model and stepping")]
+pub struct CpuInfo {
+    pub vendor: String,
+    pub family: Number<u32>,
+    pub model: Number<u32>,
+    pub stepping: Number<u32>,
+}
+
+#[derive(Debug, Deserialize, Serialize)]
+#[serde(expecting = "an object with pid, threads and modules")]
+pub struct Process {
+    pub pid: Number<u32>,
+    pub triple: Option<String>,
+    pub threads: Vec<Thread>,
+    pub modules: Vec<Module>,
+}
+
+#[derive(Debug, Deserialize, Serialize)]
+#[serde(rename_all = "camelCase", expecting = "an object with a tid")]
+pub struct Thread {
+    pub tid: Number<u32>,
+    pub ipt_trace: Option<PathBuf>,
+}
+
+#[derive(Debug, Deserialize, Serialize)]
+#[serde(rename_all = "camelCase", expecting = "an object with systemPath and loadAddress")]
+pub struct Module {
+    pub system_path: PathBuf,
+    pub file: Option<PathBuf>,
+    pub load_address: Number<u64>,
+    pub uuid: Option<String>,
+}
+
+#[derive(Debug, Deserialize, Serialize)]
+#[serde(rename_all = "camelCase", expecting = "an object with id, iptTrace and contextSwitchTrace")]
+pub struct Cpu {
+    pub id: Number<u32>,
+    pub ipt_trace: PathBuf,
+    pub context_switch_trace: PathBuf,
+}
+
+#[derive(Debug, Deserialize, Serialize)]
+#[serde(rename_all = "camelCase", expecting = "an object with timeMult, timeShift and timeZero")]
+pub struct Conversion {
+    pub time_mult: Number<u64>,
+    pub time_shift: Number<u64>,
+    pub time_zero: Number<u64>,
+}
+
+#[derive(Debug, Deserialize, Serialize)]
+#[serde(rename_all = "camelCase", expecting = "an object with a file")]
+pub struct Kernel {
+    pub file: PathBuf,
+    pub load_address: Option<Number<u64>>,
+}
+
+/// An integer, or a string that holds one in decimal or hex. All 64 bits are kept.
+#[derive(Clone, Copy, Debug, Serialize)]
+#[serde(transparent)]
+pub struct Number<T>(pub T);
+
+impl<'de, T: TryFrom<u64>> Deserialize<'de> for Number<T> {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        deserializer.deserialize_any(NumberVisitor(PhantomData))
+    }
+}
+
+struct NumberVisitor<T>(PhantomData<T>);
+
+impl<T: TryFrom<u64>> de::Visitor<'_> for NumberVisitor<T> {
+    type Value = Number<T>;
+
+    fn expecting(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(
+            f,
+            "an unsigned {}-bit integer, or a string of one in decimal or hex",
+            8 * size_of::<T>()
+        )
+    }
+
+    fn visit_u64<E: de::Error>(self, number: u64) -> Result<Number<T>, E> {
+        T::try_from(number)
+            .map(Number)
+            .map_err(|_| E::invalid_value(de::Unexpected::Unsigned(number), &self))
+    }
+
+    fn visit_str<E: de::Error>(self, text: &str) -> Result<Number<T>, E> {
+        let number =
+            parse_number(text).map_err(|_| E::invalid_value(de::Unexpected::Str(text), &self))?;
+        self.visit_u64(number)
+    }
+}

@@ -1,0 +1,117 @@
+//! Frames from an input that has no watermarks, and may hold one CPU's whole trace after another's.
+//!
+//! All the sideband goes first. Then the streams take turns, by the time of the last PSB that each
+//! has passed on.
+
+use std::cmp::Reverse;
+use std::collections::{BinaryHeap, VecDeque};
+
+use ptpipe_decoder::clock::{ClockConfig, Tsc};
+use ptpipe_decoder::ids::Stream;
+use ptpipe_decoder::psb;
+use ptpipe_decoder::sideband::Sideband;
+
+use crate::Recording;
+use crate::frame::{Chunk, Ending, Frame, Header, Watermark};
+use crate::split::edge_at;
+
+/// Large enough to make the cost of a frame vanish, and small enough for the CPU's caches.
+pub const CHUNK_LEN: usize = 512 << 10;
+/// With many streams, chunks shrink so that one of each adds up to about this.
+const ROUND_LEN: usize = 8 << 20;
+/// The end of a chunk nearly always has a PSB within this many bytes.
+const TAIL_LEN: usize = 32 << 10;
+
+/// An input of which everything has been found, but the trace not yet read.
+#[derive(Default)]
+pub struct Indexed {
+    pub header: Header,
+    pub images: Vec<Frame>,
+    pub sideband: Vec<Sideband>,
+    pub tracks: Vec<Track>,
+    pub ending: Ending,
+}
+
+/// The chunks and losses of one stream, in order.
+pub struct Track {
+    pub stream: Stream,
+    pub frames: VecDeque<Frame>,
+}
+
+impl Indexed {
+    pub fn into_recording(self) -> Recording {
+        let Self { header, images, sideband, tracks, ending } = self;
+        let clock = header.setup.clock;
+        let has_time = |track: &Track| match track.frames.front() {
+            Some(Frame::Chunk(chunk)) => first_time(&chunk.bytes, &clock).is_some(),
+            _ => false,
+        };
+        let in_order =
+            tracks.len() < 2 || header.setup.conversion.is_none() && !tracks.iter().any(has_time);
+        let watermark =
+            Watermark { trace: if in_order { Tsc::MAX } else { Tsc::MIN }, ..Watermark::FINAL };
+        let merge = Merge {
+            clock,
+            chunk_len: (ROUND_LEN / tracks.len().max(1)).clamp(TAIL_LEN, CHUNK_LEN),
+            turns: (0..tracks.len()).map(|index| Reverse((Tsc::MIN, index))).collect(),
+            tracks,
+            watermark,
+            unmarked: 0,
+        };
+        let frames = images.into_iter().chain(super::sideband_frames(sideband));
+        Recording::new(
+            header,
+            frames.chain([Frame::Watermark(watermark)]).chain(merge).chain([Frame::End(ending)]),
+        )
+    }
+}
+
+struct Merge {
+    clock: ClockConfig,
+    chunk_len: usize,
+    tracks: Vec<Track>,
+    /// Each unfinished track, by a time that none of its unsplit trace is older than.
+    turns: BinaryHeap<Reverse<(Tsc, usize)>>,
+    watermark: Watermark,
+    /// The bytes since the last watermark.
+    unmarked: usize,
+}
+
+impl Iterator for Merge {
+    type Item = Frame;
+
+    fn next(&mut self) -> Option<Frame> {
+        let &Reverse((mut time, index)) = self.turns.peek()?;
+        if time > self.watermark.trace && self.unmarked >= CHUNK_LEN {
+            (self.watermark.trace, self.unmarked) = (time, 0);
+            return Some(Frame::Watermark(self.watermark));
+        }
+        self.turns.pop();
+        let track = &mut self.tracks[index];
+        let Some(mut frame) = track.frames.pop_front() else {
+            return Some(Frame::Close(track.stream));
+        };
+        if let Frame::Chunk(chunk) = &mut frame {
+            if chunk.bytes.len() > self.chunk_len {
+                let (offset, bytes) =
+                    (chunk.offset + self.chunk_len as u64, chunk.bytes.split_off(self.chunk_len));
+                track.frames.push_front(Frame::Chunk(Chunk { offset, bytes, ..*chunk }));
+            }
+            self.unmarked += chunk.bytes.len();
+            if self.watermark.trace != Tsc::MAX {
+                let tail = &chunk.bytes[chunk.bytes.len().saturating_sub(TAIL_LEN)..];
+                let passed = [tail, &chunk.bytes]
+                    .into_iter()
+                    .find_map(|bytes| first_time(bytes, &self.clock));
+                time = time.max(passed.unwrap_or(time));
+            }
+        }
+        self.turns.push(Reverse((time, index)));
+        Some(frame)
+    }
+}
+
+/// The time of the first PSB in `bytes`.
+fn first_time(bytes: &[u8], clock: &ClockConfig) -> Option<Tsc> {
+    edge_at(&bytes[psb::find(bytes)?..], clock, false)?.time
+}

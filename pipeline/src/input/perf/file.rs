@@ -1,0 +1,135 @@
+//! The container: a perf.data in file or pipe mode, as events, features and records.
+
+use std::collections::BTreeMap;
+
+use anyhow::{Context, Result, ensure};
+use bytes::{Buf, Bytes};
+use linux_perf_event_reader::{Endianness, PerfEventAttr, RawEventRecord, RecordParseInfo};
+use ptpipe_decoder::cpu::CpuModel;
+use rustc_hash::FxHashMap;
+
+use super::records::{self, Record, Records};
+
+const PIPE_HEADER_LEN: u64 = 16;
+const FEATURE_BUILD_ID: u64 = 2;
+const FEATURE_CPUID: u64 = 9;
+const MISC_BUILD_ID_SIZE: u16 = 1 << 15;
+
+/// What a perf.data says about itself, outside its records or in records of perf's own.
+#[derive(Default)]
+pub struct Metadata {
+    pub events: Vec<Event>,
+    event_ids: FxHashMap<u64, usize>,
+    pub cpu: Option<CpuModel>,
+    /// By path.
+    pub build_ids: BTreeMap<Vec<u8>, Vec<u8>>,
+    /// Whether perf finished the file.
+    pub finished: bool,
+}
+
+pub struct Event {
+    pub pmu: u32,
+    pub config: u64,
+    pub attr: PerfEventAttr,
+    format: RecordParseInfo,
+}
+
+/// Reads the headers, and returns them with the records.
+pub fn open(file: &Bytes) -> Result<(Metadata, Records)> {
+    let mut metadata = Metadata { finished: true, ..Metadata::default() };
+    let mut header = &file[super::MAGIC.len()..];
+    let mut number = || header.try_get_u64_le().context("the file is cut short, in its header");
+    if number()? == PIPE_HEADER_LEN {
+        return Ok((
+            metadata,
+            Records::new(&file.slice(PIPE_HEADER_LEN as usize..), PIPE_HEADER_LEN),
+        ));
+    }
+    let (attr_len, attrs, data) = (number()?, (number()?, number()?), (number()?, number()?));
+    let (_event_types, features) = ((number()?, number()?), number()?);
+
+    let attrs = section(file, attrs).context("the file is cut short, in its event attributes")?;
+    ensure!(attr_len > 16, "the header gives event attributes the impossible size {attr_len}");
+    for entry in attrs.chunks_exact(attr_len as usize) {
+        let (attr, mut ids) = entry.split_at(entry.len() - 16);
+        let ids = section(file, (ids.get_u64_le(), ids.get_u64_le()))
+            .context("an event's ids are outside the file")?;
+        metadata.add_event(attr, Some(&ids))?;
+    }
+
+    // perf writes the size of the data, and the features behind it, when it finishes.
+    let records = section(file, data).filter(|records| !records.is_empty());
+    let mut table = records.as_ref().map_or(&[][..], |_| &file[(data.0 + data.1) as usize..]);
+    metadata.finished = records.is_some();
+    for feature in (0..64).filter(|feature| features >> feature & 1 != 0) {
+        let place = table.try_get_u64_le().and_then(|offset| Ok((offset, table.try_get_u64_le()?)));
+        match place.ok().and_then(|place| section(file, place)) {
+            Some(bytes) => metadata.add_feature(feature, &bytes)?,
+            None => metadata.finished = false,
+        }
+    }
+    let records = records.unwrap_or_else(|| file.slice(data.0.min(file.len() as u64) as usize..));
+    Ok((metadata, Records::new(&records, data.0)))
+}
+
+fn section(file: &Bytes, (offset, len): (u64, u64)) -> Option<Bytes> {
+    let end = offset.checked_add(len).filter(|&end| end <= file.len() as u64)?;
+    Some(file.slice(offset as usize..end as usize))
+}
+
+impl Metadata {
+    /// Without `ids`, they follow the attributes.
+    pub fn add_event(&mut self, bytes: &[u8], ids: Option<&[u8]>) -> Result<()> {
+        let (attr, size) = records::attr(bytes)?;
+        let ids = ids.unwrap_or(bytes.get(size..).unwrap_or_default());
+        self.event_ids.extend(
+            ids.as_chunks().0.iter().map(|&id| (u64::from_le_bytes(id), self.events.len())),
+        );
+        let (pmu, config) = ((&bytes[..]).get_u32_le(), (&bytes[8..]).get_u64_le());
+        self.events.push(Event {
+            pmu,
+            config,
+            attr,
+            format: RecordParseInfo::new(&attr, Endianness::LittleEndian),
+        });
+        Ok(())
+    }
+
+    pub fn add_feature(&mut self, feature: u64, bytes: &Bytes) -> Result<()> {
+        match feature {
+            FEATURE_BUILD_ID => {
+                Records::new(bytes, 0)
+                    .try_for_each(|record| self.add_build_id(&record?))
+                    .context("malformed build ids")?;
+            }
+            FEATURE_CPUID => {
+                let text = String::from_utf8_lossy(c_string(bytes.get(4..).unwrap_or_default()));
+                self.cpu = text
+                    .strip_prefix("GenuineIntel,")
+                    .and_then(|model| model.replace(',', "/").parse().ok());
+            }
+            _ => {}
+        }
+        Ok(())
+    }
+
+    pub fn add_build_id(&mut self, record: &Record) -> Result<()> {
+        let (fields, path) =
+            record.body.split_at_checked(28).with_context(|| record.malformed())?;
+        let len = if record.misc & MISC_BUILD_ID_SIZE != 0 { fields[24].min(20) } else { 20 };
+        self.build_ids.insert(c_string(path).into(), fields[4..][..len.into()].into());
+        Ok(())
+    }
+
+    /// One of the kernel's records, laid out as its event's are.
+    pub fn event_record<'a>(&self, record: &'a Record) -> Result<RawEventRecord<'a>> {
+        let first = self.events.first().context("a record comes before any event is described")?;
+        // perf makes sure that the id is in the same place for all events.
+        let index = record.event(first.format).id().and_then(|id| self.event_ids.get(&id));
+        Ok(record.event(index.map_or(first, |&index| &self.events[index]).format))
+    }
+}
+
+pub fn c_string(bytes: &[u8]) -> &[u8] {
+    &bytes[..memchr::memchr(0, bytes).unwrap_or(bytes.len())]
+}

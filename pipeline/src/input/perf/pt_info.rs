@@ -1,0 +1,57 @@
+//! The AUXTRACE_INFO record of Intel PT, as tools/perf/util/intel-pt.h lays it out.
+
+use std::num::{NonZeroU8, NonZeroU32};
+
+use anyhow::{Context, Result, ensure};
+use linux_perf_event_reader::AttrFlags;
+use ptpipe_decoder::clock::TscConversion;
+use ptpipe_decoder::setup::Setup;
+
+use super::file::Metadata;
+
+const INTEL_PT: u32 = 1;
+
+const PMU_TYPE: usize = 0;
+const TIME_SHIFT: usize = 1;
+const TIME_MULT: usize = 2;
+const TIME_ZERO: usize = 3;
+const CAP_USER_TIME_ZERO: usize = 4;
+const TSC_BIT: usize = 5;
+const MTC_BIT: usize = 10;
+const MTC_FREQ_BITS: usize = 11;
+const TSC_CTC_N: usize = 12;
+const TSC_CTC_D: usize = 13;
+const MAX_NONTURBO_RATIO: usize = 15;
+
+/// The setup that the record's `body` describes.
+pub fn setup(body: &[u8], metadata: &Metadata) -> Result<Setup> {
+    let (words, _) = body.as_chunks();
+    let (&kind, words) = words.split_first().context("the AUXTRACE_INFO record is malformed")?;
+    ensure!(
+        u64::from_le_bytes(kind) as u32 == INTEL_PT,
+        "its trace is of some other hardware than Intel PT"
+    );
+    // Older versions of perf wrote fewer.
+    let word = |index: usize| words.get(index).map_or(0, |&word| u64::from_le_bytes(word));
+    let event = metadata.events.iter().find(|event| u64::from(event.pmu) == word(PMU_TYPE));
+    let event = event.context("it has a trace, but no Intel PT event")?;
+
+    let mut setup = Setup {
+        cpu: metadata.cpu,
+        config: Some(event.config),
+        kernel: !event.attr.flags.contains(AttrFlags::EXCLUDE_KERNEL),
+        ..Setup::default()
+    };
+    if word(CAP_USER_TIME_ZERO) != 0 && event.config & word(TSC_BIT) != 0 {
+        setup.conversion = TscConversion::new(word(TIME_MULT), word(TIME_SHIFT), word(TIME_ZERO));
+    }
+    if event.config & word(MTC_BIT) != 0 {
+        let bits = word(MTC_FREQ_BITS);
+        setup.clock.mtc_period =
+            (event.config & bits).checked_shr(bits.trailing_zeros()).map(|period| period as u8);
+    }
+    let ratio = |index| NonZeroU32::new(word(index) as u32);
+    setup.clock.tsc_to_ctc = ratio(TSC_CTC_N).zip(ratio(TSC_CTC_D));
+    setup.clock.nominal_ratio = NonZeroU8::new(word(MAX_NONTURBO_RATIO) as u8);
+    Ok(setup)
+}

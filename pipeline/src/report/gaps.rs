@@ -1,0 +1,91 @@
+//! Gaps in words: what happened, and what would cure it.
+
+use ptpipe_decoder::code::Origin;
+use ptpipe_decoder::flow::{Gap, GapCause};
+use ptpipe_decoder::ids::{Stream, Thread};
+
+use super::table::counted;
+use crate::image::Images;
+use crate::text::printable;
+
+pub struct Explanation {
+    /// The cause, as JSON names it.
+    pub key: &'static str,
+    pub what: String,
+    pub cure: &'static str,
+}
+
+pub fn explain(cause: GapCause, images: &Images) -> Explanation {
+    const SAME_CODE: &str =
+        "check that the binaries are those that ran; generated code needs a jitdump";
+    let (key, what, cure) = match cause {
+        GapCause::Overflow => (
+            "overflow",
+            "overflow: the CPU dropped packets".into(),
+            "record less: user mode only, without cyc, or with an address filter",
+        ),
+        GapCause::LostData => (
+            "lost_data",
+            "lost data: the recorder fell behind".into(),
+            "record with a larger buffer or to faster storage, or take snapshots",
+        ),
+        GapCause::MissingCode(Origin::Unmapped) => (
+            "missing_code",
+            "missing code: no known mapping".into(),
+            "name the code with --elf FILE[:BIAS] or --raw FILE:ADDR, or add it to the bundle's modules",
+        ),
+        GapCause::MissingCode(Origin::Ambiguous) => (
+            "ambiguous_code",
+            "ambiguous code: it was replaced between two timestamps".into(),
+            "record with timing packets (tsc and mtc)",
+        ),
+        GapCause::MissingCode(Origin::Image { image, .. }) => {
+            let why = images.get(image).map(|image| match image.bytes() {
+                Ok(_) => format!("{} has no code at that offset", image.path()),
+                Err(problem) => problem.into(),
+            });
+            let cure = "give the recording machine's files with --symfs DIR, or name the code with --elf or --raw";
+            ("missing_code", format!("missing code: {}", why.unwrap_or_default()), cure)
+        }
+        GapCause::UnknownInstruction => {
+            ("unknown_instruction", "unknown instruction".into(), SAME_CODE)
+        }
+        GapCause::BadPacket => (
+            "bad_packet",
+            "bad packet: the trace is damaged or cut".into(),
+            "give the recording CPU with --cpu if it has errata; pt-dump shows the bytes",
+        ),
+        GapCause::Mismatch => {
+            ("mismatch", "mismatch: the packets do not fit the code".into(), SAME_CODE)
+        }
+        GapCause::UnknownReturn => (
+            "unknown_return",
+            "unknown return: its call lies in an earlier gap".into(),
+            "cure the gap before it, or record with noretcomp",
+        ),
+        GapCause::EndlessLoop => (
+            "endless_loop",
+            "endless loop: the code has no way out that the packets could take".into(),
+            SAME_CODE,
+        ),
+    };
+    Explanation { key, what, cure }
+}
+
+/// One gap as a line of text.
+pub fn describe(gap: &Gap, stream: Stream, thread: Option<Thread>, images: &Images) -> String {
+    let owner = match (stream, thread) {
+        (Stream::Cpu(cpu), Some(thread)) => format!("thread {} on CPU {cpu}", thread.tid),
+        _ => stream.to_string(),
+    };
+    let address =
+        gap.address.map(|address| format!(", from address {address:#x}")).unwrap_or_default();
+    let (verb, what) =
+        (if gap.open_start { "gap goes on" } else { "gap" }, explain(gap.cause, images).what);
+    let line = format!(
+        "{verb} in {owner} at offset {:#x} ({}){address}: {what}",
+        gap.offset,
+        counted(gap.len, "byte")
+    );
+    printable(&line).into()
+}
