@@ -24,6 +24,8 @@ pub struct Schedule {
     with_code: FxHashSet<Pid>,
     /// Where each thread stopped, by the start of the tenure and the trace offset of the run.
     stops: FxHashMap<Tid, BTreeMap<(Tsc, u64), Option<u64>>>,
+    /// With kernel tracing, the tenure that each CPU's last window went to.
+    in_kernel: FxHashMap<CpuId, Tenure>,
     /// Nothing older will be asked about.
     horizon: Tsc,
 }
@@ -36,6 +38,7 @@ impl Schedule {
             targets: setup.targets.as_ref().map(|pids| pids.iter().copied().collect()),
             with_code: FxHashSet::default(),
             stops: FxHashMap::default(),
+            in_kernel: FxHashMap::default(),
             horizon: Tsc::MIN,
         }
     }
@@ -96,6 +99,10 @@ impl Schedule {
     /// A share for each run in `window`, which is in the block at the trace offset `base`.
     pub fn decide(&mut self, cpu: CpuId, base: u64, window: &Window) -> Vec<Share> {
         let place = |offset: u32| base.wrapping_add(offset.into());
+        let tenures: Vec<_> = match self.kernel {
+            true => self.kernel_tenure(cpu, window).into_iter().collect(),
+            false => self.tenures(cpu, window).collect(),
+        };
         let candidate = |tenure: Tenure| {
             let stops = tenure.thread.and_then(|thread| self.stops.get(&thread.tid));
             let last = stops.and_then(|stops| {
@@ -104,10 +111,7 @@ impl Schedule {
             let stop = last.and_then(|(&(since, _), &ip)| Some((ip?, since == tenure.since)));
             Candidate { tenure, stop }
         };
-        let candidates: Vec<_> = match self.kernel {
-            true => self.kernel_tenure(cpu, window).map(candidate).into_iter().collect(),
-            false => self.tenures(cpu, window).map(candidate).collect(),
-        };
+        let candidates: Vec<_> = tenures.into_iter().map(candidate).collect();
         let choices = match candidates.len() {
             count @ (0 | 1) => vec![(0..count).collect(); window.runs.len()],
             _ => assign(window, &candidates),
@@ -159,17 +163,22 @@ impl Schedule {
     }
 
     /// Kernel code runs between tenures too. A run that begins there is that of the thread being
-    /// switched in, and one that goes on there stays with the thread being switched out.
-    fn kernel_tenure(&self, cpu: CpuId, window: &Window) -> Option<Tenure> {
+    /// switched in, and one that goes on there stays with the thread that had it.
+    fn kernel_tenure(&mut self, cpu: CpuId, window: &Window) -> Option<Tenure> {
         let timeline = self.timelines.get(&cpu)?;
         let mut current = timeline.during(window.since, window.since);
-        match (current.next(), current.next()) {
+        let tenure = match (current.next(), current.next()) {
             (Some(_), Some(_)) => None,
             (Some(tenure), None) => Some(tenure),
-            (None, _) if window.on_at_start => timeline.latest(window.since),
+            (None, _) if window.on_at_start => {
+                let switching_in =
+                    self.in_kernel.get(&cpu).filter(|last| last.since > window.since);
+                switching_in.copied().or(timeline.latest(window.since))
+            }
             (None, _) => timeline.during(window.since, Tsc::MAX).next(),
-        }
-        .map(|tenure| Tenure {
+        }?;
+        self.in_kernel.insert(cpu, tenure);
+        Some(Tenure {
             since: tenure.since.min(window.since),
             until: tenure.until.max(window.until),
             ..tenure

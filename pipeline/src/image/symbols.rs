@@ -21,6 +21,9 @@ struct Function {
     name: Range<usize>,
 }
 
+/// The lowest wins among aliases: no size, weak, local, leading underscores, a short name.
+type Rank = (bool, bool, bool, usize, Reverse<usize>);
+
 impl Symbols {
     /// An image that is no ELF file has none.
     pub(super) fn read(file: &Sparse) -> Self {
@@ -48,7 +51,20 @@ impl Symbols {
             );
             Some((start, rank, name, start.saturating_add(len)))
         });
-        let mut candidates: Vec<_> = candidates.collect();
+        Self::arrange(candidates.collect())
+    }
+
+    /// From the offset, the length and the name of each function, as kallsyms or a JIT gives them.
+    pub fn listed<'a>(functions: impl Iterator<Item = (u64, u64, &'a [u8])>) -> Self {
+        Self::arrange(
+            functions
+                .map(|(start, len, name)| (start, Rank::default(), name, start.saturating_add(len)))
+                .collect(),
+        )
+    }
+
+    /// From the start, the rank, the name and the end of each symbol.
+    fn arrange(mut candidates: Vec<(u64, Rank, &[u8], u64)>) -> Self {
         candidates.sort_unstable();
         candidates.dedup_by_key(|(start, ..)| *start);
 
