@@ -42,13 +42,16 @@ impl Default for Encoder {
 impl Encoder {
     /// A synchronisation point. `ip` is the next instruction, or `None` while tracing is off.
     pub fn psb(&mut self, time: Option<Tsc>, ip: Option<u64>) {
+        self.psb_with(time.map(|time| Packet::Tsc(time.0)).as_slice(), ip);
+    }
+
+    /// As [`Encoder::psb`], with any timing packets.
+    pub fn psb_with(&mut self, timing: &[Packet], ip: Option<u64>) {
         self.flush();
         self.last_psb = self.offset();
         self.packet(Packet::Psb);
         (self.last_ip, self.depth, self.mode_sent) = (0, 0, false);
-        if let Some(time) = time {
-            self.time(time);
-        }
+        timing.iter().for_each(|&packet| self.packet(packet));
         if let Some(ip) = ip {
             self.mode();
             // perf misreads a compressed IP here.

@@ -109,7 +109,10 @@ impl Schedule {
                 stops.range(..(tenure.since, place(window.runs[0].offset))).next_back()
             });
             let stop = last.and_then(|(&(since, _), &ip)| Some((ip?, since == tenure.since)));
-            Candidate { tenure, stop }
+            // If it resumes there just after the window, a run from there inside it is a coincidence.
+            let resumes_later =
+                |ip| window.restarts && tenure.until >= window.until && window.next_ip == Some(ip);
+            Candidate { tenure, stop: stop.filter(|&(ip, _)| !resumes_later(ip)) }
         };
         let candidates: Vec<_> = tenures.into_iter().map(candidate).collect();
         let choices = match candidates.len() {

@@ -28,6 +28,8 @@ pub struct Window {
     /// Whether `until` is a TSC outside PSB+ while tracing was off.
     pub restarts: bool,
     pub runs: Vec<Run>,
+    /// The first instruction of the block's next run.
+    pub next_ip: Option<u64>,
 }
 
 /// Groups the landmarks of a block, or of each of its parts in turn, into windows.
@@ -79,7 +81,12 @@ impl Windows {
                 self.current.on_at_start &= !self.current.runs.is_empty();
                 self.current.runs.push(Run { offset, ip, resume: None });
             }
-            Landmark::Begin { ip } => self.current.runs.push(Run { offset, ip, resume: None }),
+            Landmark::Begin { ip } => {
+                if let Some(last) = self.done.last_mut().filter(|_| self.current.runs.is_empty()) {
+                    last.next_ip = ip;
+                }
+                self.current.runs.push(Run { offset, ip, resume: None });
+            }
             Landmark::End { resume } => {
                 self.current.runs.last_mut().into_iter().for_each(|run| run.resume = resume)
             }
@@ -123,6 +130,7 @@ impl Window {
             on_at_end: false,
             restarts: false,
             runs,
+            next_ip: None,
         }
     }
 }

@@ -1,0 +1,9 @@
+//! Split, correlate and decode: in one process, and as binaries.
+
+mod command_line;
+mod correlate;
+mod frames;
+mod harness;
+mod reference;
+mod simulated;
+mod split;
