@@ -31,9 +31,17 @@ pub fn now() -> Tsc {
 
 /// Measures the TSC against `clock`, for 10 ms. The rate is good to a few parts in a million.
 pub fn calibrate(clock: ClockId) -> io::Result<TscConversion> {
-    const SHIFT: u64 = 28;
-    let (first_tsc, first_nanos) = read_both(clock)?;
+    let first = read_both(clock)?;
     std::thread::sleep(Duration::from_millis(10));
+    calibrate_since(first, clock)
+}
+
+/// Measures the TSC against `clock` over the time since an earlier [`read_both`].
+pub fn calibrate_since(
+    (first_tsc, first_nanos): (u128, u128),
+    clock: ClockId,
+) -> io::Result<TscConversion> {
+    const SHIFT: u64 = 28;
     let (tsc, nanos) = read_both(clock)?;
     let mult = (nanos.wrapping_sub(first_nanos) << SHIFT).checked_div(tsc.wrapping_sub(first_tsc));
     mult.and_then(|mult| {
@@ -44,7 +52,7 @@ pub fn calibrate(clock: ClockId) -> io::Result<TscConversion> {
 }
 
 /// The TSC and the clock at one moment: of several tries, the one that was disturbed least.
-fn read_both(clock: ClockId) -> io::Result<(u128, u128)> {
+pub fn read_both(clock: ClockId) -> io::Result<(u128, u128)> {
     let mut best = (u64::MAX, 0, 0);
     for _ in 0..32 {
         let (before, time, after) = (now().0, clock.now()?, now().0);
