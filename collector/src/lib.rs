@@ -1,6 +1,7 @@
 //! Records Intel Processor Trace on Linux.
 #![allow(dead_code)]
 
+pub mod hardware;
 mod images;
 mod machine;
 mod maps;

@@ -1,0 +1,141 @@
+//! The machine: whether it has PT, and what it lets this user do.
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::{fs, io};
+
+use nix::sys::resource::{Resource, getrlimit};
+use perf_event_open_sys::bindings::{PERF_TYPE_MAX, perf_event_attr};
+
+use super::config::{CpuList, Pmu};
+use super::error::{Context, Error};
+use super::perf::{Driver, Event, Linux, Place};
+
+const PMU_DIR: &str = "sys/bus/event_source/devices/intel_pt";
+const CAP_IPC_LOCK: u32 = 14;
+
+/// Where PT events and the facts about them come from.
+#[derive(Clone)]
+pub struct Machine {
+    root: PathBuf,
+    driver: Arc<dyn Driver>,
+}
+
+impl Default for Machine {
+    /// This machine.
+    fn default() -> Self {
+        Self::new("/", Arc::new(Linux))
+    }
+}
+
+impl Machine {
+    /// A machine that opens its PT events with `driver`, and whose sysfs and system-wide procfs
+    /// files lie under `root`. Processes and their sideband are always this machine's.
+    pub fn new(root: impl Into<PathBuf>, driver: Arc<dyn Driver>) -> Self {
+        Self { root: root.into(), driver }
+    }
+
+    /// Whether the kernel offers PT, be it permitted to this user or not.
+    pub fn has_pt(&self) -> bool {
+        self.path(PMU_DIR).exists()
+    }
+
+    pub(super) fn pmu(&self) -> Result<Pmu, Error> {
+        if !self.has_pt() {
+            return Err(Error::Unavailable(self.why_no_pt().into()));
+        }
+        let dir = self.path(PMU_DIR);
+        Pmu::read(&dir).context(|| format!("read {}", dir.display()))
+    }
+
+    fn why_no_pt(&self) -> &'static str {
+        let cpuinfo = self.read("proc/cpuinfo").unwrap_or_default();
+        let has = |word| cpuinfo.split_whitespace().any(|other| other == word);
+        if !has("GenuineIntel") {
+            "this CPU is not Intel's. Use --backend software, or an Intel CPU from Broadwell on"
+        } else if has("intel_pt") {
+            "the CPU has it, but the kernel offers no intel_pt PMU. Check that /sys is mounted, \
+             that the kernel has CONFIG_PERF_EVENTS, and what dmesg says; or use --backend software"
+        } else if has("hypervisor") {
+            "this is a virtual machine whose host does not pass it on. Use --backend software, or \
+             a bare-metal machine"
+        } else {
+            "this CPU lacks it. Use --backend software, or an Intel CPU from Broadwell on"
+        }
+    }
+
+    pub(super) fn online_cpus(&self) -> Result<CpuList, Error> {
+        let list = self.read("sys/devices/system/cpu/online")?;
+        list.trim().parse().map_err(io::Error::other).context(|| "read the list of online CPUs")
+    }
+
+    /// The bytes of rings that this user may have, or `None` if there is no limit.
+    pub(super) fn lockable(&self) -> Option<u64> {
+        let status = fs::read("/proc/thread-self/status").ok()?;
+        let status: procfs::process::Status = procfs::FromRead::from_read(&status[..]).ok()?;
+        if status.capeff >> CAP_IPC_LOCK & 1 == 1 || self.sysctl("perf_event_paranoid")? < 0 {
+            return None;
+        }
+        let cpus = self.online_cpus().ok()?.iter().len() as u64;
+        let shared = self.sysctl("perf_event_mlock_kb")? as u64 * 1024 * cpus;
+        shared.checked_add(getrlimit(Resource::RLIMIT_MEMLOCK).ok()?.0)
+    }
+
+    /// Opens an event. A refusal comes back with its cause and remedy.
+    pub(super) fn open(
+        &self,
+        attr: &perf_event_attr,
+        place: Place<'_>,
+    ) -> Result<Box<dyn Event>, Error> {
+        let driver: &dyn Driver = if attr.type_ < PERF_TYPE_MAX { &Linux } else { &*self.driver };
+        driver.open(attr, place).map_err(|source| {
+            let what = match place {
+                Place::Thread(tid) | Place::ThreadOn(tid, _) if tid.0 == 0 => "anything".into(),
+                Place::Thread(tid) | Place::ThreadOn(tid, _) => format!("thread {tid}"),
+                Place::Cpu(cpu, _) => format!("CPU {cpu}"),
+            };
+            let hint = match source.raw_os_error().unwrap_or(0) {
+                libc::EACCES | libc::EPERM => {
+                    return Error::Denied { what, remedy: self.remedy(attr, place) };
+                }
+                libc::EBUSY => " (another user of PT, BTS or LBR excludes this one)",
+                libc::EINVAL | libc::E2BIG => " (is the kernel older than 5.13?)",
+                libc::EMFILE => " (raise `ulimit -n`)",
+                libc::ENOSPC => " (its hardware breakpoints are all in use)",
+                _ => "",
+            };
+            Error::System { action: format!("trace {what}{hint}"), source }
+        })
+    }
+
+    fn remedy(&self, attr: &perf_event_attr, place: Place<'_>) -> String {
+        let (needed, scope) = match place {
+            Place::Cpu(..) => (0, "a whole CPU"),
+            _ if attr.exclude_kernel() == 0 => (1, "kernel code"),
+            _ => (2, "user code"),
+        };
+        match self.sysctl("perf_event_paranoid") {
+            Some(level) if level > needed => format!(
+                "kernel.perf_event_paranoid is {level}, and tracing {scope} needs {needed} or \
+                 less. Run `sudo sysctl kernel.perf_event_paranoid={needed}`, or run with \
+                 CAP_PERFMON"
+            ),
+            _ => "kernel.perf_event_paranoid allows it, so the process belongs to another user, \
+                  or a seccomp filter or security module (as in a container) forbids \
+                  perf_event_open. Run with CAP_PERFMON and CAP_SYS_PTRACE"
+                .into(),
+        }
+    }
+
+    pub(super) fn sysctl(&self, name: &str) -> Option<i64> {
+        self.read(&format!("proc/sys/kernel/{name}")).ok()?.trim().parse().ok()
+    }
+
+    pub(super) fn read(&self, path: &str) -> Result<String, Error> {
+        fs::read_to_string(self.path(path)).context(|| format!("read /{path}"))
+    }
+
+    pub(super) fn path(&self, path: impl AsRef<Path>) -> PathBuf {
+        self.root.join(path)
+    }
+}

@@ -1,0 +1,112 @@
+//! The records in a ring, and the attributes that fix their layout.
+
+use std::io;
+use std::sync::LazyLock;
+
+use byteorder::LittleEndian;
+use linux_perf_event_reader::{
+    Endianness, EventRecord, Mmap2FileId, PerfEventAttr, PerfEventHeader, RawData, RawEventRecord,
+    RecordParseInfo, RecordType,
+};
+use perf_event_open_sys::bindings::{self as sys, perf_event_attr};
+use ptpipe_decoder::clock::Nanos;
+use ptpipe_decoder::sideband::{Change, perf};
+
+/// All events use one layout, so that they can share rings. The identifier has a fixed place in
+/// every layout, which leaves room for events with larger samples.
+const SAMPLE_TYPE: u64 = (sys::PERF_SAMPLE_TID
+    | sys::PERF_SAMPLE_TIME
+    | sys::PERF_SAMPLE_CPU
+    | sys::PERF_SAMPLE_IDENTIFIER) as u64;
+const SAMPLE_ID_ALL: u64 = 1 << 18;
+
+static LAYOUT: LazyLock<RecordParseInfo> = LazyLock::new(|| {
+    // The shortest attr: type and size, config, period, sample type, read format, flags, padding.
+    let words = [64 << 32 | 1, 0, 1, SAMPLE_TYPE, 0, SAMPLE_ID_ALL, 0, 0];
+    let bytes = words.map(u64::to_le_bytes);
+    let (attr, _) = PerfEventAttr::parse::<_, LittleEndian>(bytes.as_flattened())
+        .expect("the attr above is well formed");
+    RecordParseInfo::new(&attr, Endianness::LittleEndian)
+});
+
+/// An event on user code whose records [`PerfRecord`] reads.
+pub fn attr(kind: u32, config: u64) -> perf_event_attr {
+    let mut attr =
+        perf_event_attr { type_: kind, config, sample_type: SAMPLE_TYPE, ..Default::default() };
+    attr.sample_period = 1;
+    attr.set_sample_id_all(1);
+    attr.set_exclude_kernel(1);
+    attr.set_exclude_hv(1);
+    attr
+}
+
+/// An event that counts nothing, and is there for its ring or its sideband.
+pub fn dummy() -> perf_event_attr {
+    attr(sys::PERF_TYPE_SOFTWARE, sys::PERF_COUNT_SW_DUMMY.into())
+}
+
+/// One record.
+pub struct PerfRecord<'a>(RawEventRecord<'a>);
+
+/// The records that the recorder itself acts on.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Kind {
+    /// Trace was published up to `end`. Unless it is `whole`, some that followed is missing.
+    Trace { end: u64, whole: bool },
+    /// The ring had no room for some records.
+    Lost,
+    /// An event overflowed.
+    Sample,
+    /// A context switch, as an event on a thread reports it.
+    ThreadSwitch,
+    /// Anything else.
+    Other,
+}
+
+impl<'a> PerfRecord<'a> {
+    /// Takes the first record off `bytes`.
+    pub(super) fn split_off(bytes: &mut &'a [u8]) -> io::Result<Self> {
+        let header = PerfEventHeader::parse::<_, LittleEndian>(*bytes)?;
+        let body = bytes
+            .split_off(..usize::from(header.size))
+            .and_then(|record| record.get(PerfEventHeader::STRUCT_SIZE..))
+            .ok_or(io::ErrorKind::InvalidData)?;
+        let kind = RecordType(header.type_);
+        Ok(Self(RawEventRecord::new(kind, header.misc, RawData::Single(body), *LAYOUT)))
+    }
+
+    /// When it was written.
+    pub fn time(&self) -> Nanos {
+        Nanos(self.0.timestamp().unwrap_or_default())
+    }
+
+    /// What it is.
+    pub fn kind(&self) -> io::Result<Kind> {
+        Ok(match self.0.record_type {
+            RecordType::AUX => {
+                let mut body = self.0.data;
+                let mut word = || body.read_u64::<LittleEndian>();
+                let (offset, size, flags) = (word()?, word()?, word()?);
+                let holes = u64::from(sys::PERF_AUX_FLAG_TRUNCATED | sys::PERF_AUX_FLAG_PARTIAL);
+                Kind::Trace { end: offset.wrapping_add(size), whole: flags & holes == 0 }
+            }
+            RecordType::LOST => Kind::Lost,
+            RecordType::SAMPLE => Kind::Sample,
+            RecordType::SWITCH => Kind::ThreadSwitch,
+            _ => Kind::Other,
+        })
+    }
+
+    /// The sideband that it stands for. A mapped file without a build id has its inode as its version.
+    pub fn changes(&self, mut emit: impl FnMut(Change)) -> io::Result<()> {
+        perf::changes(&self.0, |mut change| {
+            if let Change::Map(mapping) = &mut change
+                && let Ok(EventRecord::Mmap2(record)) = self.0.parse()
+                && let Mmap2FileId::InodeAndVersion(id) = record.file_id
+            {
+                mapping.image.version = id.inode;
+            }
+            emit(change);
+        })
+    }
+}

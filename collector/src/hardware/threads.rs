@@ -1,0 +1,75 @@
+//! The threads of running processes.
+
+use std::io;
+
+use procfs::process::Process;
+use ptpipe_decoder::ids::{Pid, Thread, Tid};
+use rustc_hash::FxHashSet;
+
+use super::error::{Context, Error};
+
+/// How often to list a process that keeps starting threads. By then the ones that start them are
+/// long covered, and pass their events on.
+const LISTINGS: usize = 8;
+
+/// The threads that an event is opened on.
+#[derive(Clone, Debug)]
+pub enum Threads {
+    /// All of a process.
+    Of(Pid),
+    /// Only these.
+    Chosen(Vec<Thread>),
+}
+
+impl Threads {
+    /// Those that are alive.
+    pub fn list(&self) -> Vec<Thread> {
+        match self {
+            Self::Chosen(threads) => threads.clone(),
+            Self::Of(pid) => Process::new(pid.0 as i32)
+                .and_then(|process| process.tasks())
+                .into_iter()
+                .flatten()
+                .flatten()
+                .filter(|task| task.stat().is_ok_and(|stat| !"ZX".contains(stat.state)))
+                .map(|task| Thread::new(pid.0, task.tid as u32))
+                .collect(),
+        }
+    }
+
+    /// Calls `cover` for each thread, also for those that start meanwhile. Its second argument
+    /// tells that the thread is such a latecomer, which may have inherited its cover already.
+    /// A thread that ends meanwhile is no failure.
+    pub fn cover(
+        &self,
+        mut cover: impl FnMut(Thread, bool) -> Result<(), Error>,
+    ) -> Result<(), Error> {
+        let mut seen = FxHashSet::default();
+        for listing in 0..LISTINGS {
+            let before = seen.len();
+            for thread in self.list().into_iter().filter(|thread| seen.insert(*thread)) {
+                match cover(thread, listing > 0) {
+                    Err(error) if error.errno() == Some(libc::ESRCH) => {}
+                    result => result?,
+                }
+            }
+            if seen.len() == before {
+                break;
+            }
+        }
+        Ok(())
+    }
+}
+
+/// The thread `tid`, with its process.
+pub fn thread(tid: Tid) -> Result<Thread, Error> {
+    let status = Process::new(tid.0 as i32).and_then(|thread| thread.status());
+    let gone = |_| io::Error::from_raw_os_error(libc::ESRCH);
+    Ok(Thread::new(status.map_err(gone).context(|| format!("find {tid}"))?.tgid as u32, tid.0))
+}
+
+/// A thread's name, or none if it has ended.
+pub fn name(thread: Thread) -> String {
+    let comm = std::fs::read(format!("/proc/{}/task/{}/comm", thread.pid, thread.tid));
+    String::from_utf8_lossy(&comm.unwrap_or_default()).trim_end_matches('\n').to_owned()
+}
