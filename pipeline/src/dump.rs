@@ -105,6 +105,10 @@ pub fn frames(recording: Recording, out: &mut impl Write) -> io::Result<Ending> 
                 let kept: usize = extents.iter().map(|extent| extent.bytes.len()).sum();
                 line(format!("image       {name:?} with {kept} of its {len} bytes"))?;
             }
+            Frame::Image(name, Content::Listed { extents, functions }) => {
+                let kept: usize = extents.iter().map(|extent| extent.bytes.len()).sum();
+                line(format!("image       {name:?} with {kept} bytes, {} names", functions.len()))?;
+            }
             Frame::Sideband(changes) => {
                 line(format!("sideband    {} changes", changes.len()))?;
                 changes

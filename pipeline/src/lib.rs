@@ -23,6 +23,7 @@
 
 #[doc(hidden)]
 pub mod cli;
+pub mod convert;
 mod correlate;
 pub mod decode;
 pub mod dump;

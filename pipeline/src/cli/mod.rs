@@ -1,5 +1,6 @@
 //! The command lines. Each binary is one call of [`main`].
 
+mod convert;
 mod decode;
 mod dump;
 mod input;
@@ -12,6 +13,7 @@ use std::process::ExitCode;
 use anyhow::Result;
 
 use crate::text::printable;
+pub use convert::Convert;
 pub use decode::Decode;
 pub use dump::Dump;
 pub use stage::{Correlate, Split};

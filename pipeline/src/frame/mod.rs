@@ -95,6 +95,27 @@ pub enum Content {
         /// The parts of it that were kept, in order.
         extents: Vec<Extent>,
     },
+    /// Here, for code that is no ELF file: that of a running kernel, or of a JIT compiler.
+    Listed {
+        /// The parts whose bytes are known, in order. There may be none.
+        extents: Vec<Extent>,
+        /// What it has in place of symbols.
+        functions: Vec<Function>,
+    },
+}
+
+/// A named range of an image.
+#[derive(Clone, Debug, PartialEq, Eq, Encode, Decode)]
+pub struct Function {
+    /// The offset of its first byte in the image.
+    #[n(0)]
+    pub offset: u64,
+    /// Its length in bytes.
+    #[n(1)]
+    pub len: u64,
+    /// Its name, perhaps mangled.
+    #[cbor(n(2), with = "minicbor::bytes")]
+    pub name: Vec<u8>,
 }
 
 /// The next bytes of a stream. They may end anywhere, also inside a packet.

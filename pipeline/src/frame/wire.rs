@@ -9,7 +9,7 @@ use ptpipe_decoder::code::Extent;
 use ptpipe_decoder::ids::Stream;
 use ptpipe_decoder::sideband::ImageName;
 
-use super::{Block, Blocks, Chunk, Content, Frame};
+use super::{Block, Blocks, Chunk, Content, Frame, Function};
 
 pub const MAGIC: &[u8; 8] = b"\x89PTF\r\n\x1a\n";
 pub const VERSION: u32 = 1;
@@ -57,6 +57,8 @@ struct ImageFields {
     /// The offset and the length of each.
     #[n(3)]
     extents: Vec<(u64, u64)>,
+    #[n(4)]
+    functions: Option<Vec<Function>>,
 }
 
 #[derive(Encode, Decode)]
@@ -83,12 +85,16 @@ struct BlocksFields<'a> {
 pub fn encode(frame: &Frame) -> (u32, Vec<u8>, Vec<&[u8]>) {
     match frame {
         Frame::Image(name, content) => {
-            let (file, len, extents) = match content {
-                Content::File(path) => (Some(path.clone().into()), 0, &[][..]),
-                Content::Embedded { len, extents } => (None, *len, &extents[..]),
+            let (file, len, extents, functions) = match content {
+                Content::File(path) => (Some(path.clone().into()), 0, &[][..], None),
+                Content::Embedded { len, extents } => (None, *len, &extents[..], None),
+                Content::Listed { extents, functions } => {
+                    (None, u64::MAX, &extents[..], Some(functions.clone()))
+                }
             };
             let places = extents.iter().map(|extent| (extent.offset, extent.bytes.len() as u64));
-            let fields = ImageFields { name: name.clone(), file, len, extents: places.collect() };
+            let fields =
+                ImageFields { name: name.clone(), file, len, extents: places.collect(), functions };
             (kind::IMAGE, cbor(fields), extents.iter().map(|extent| &extent.bytes[..]).collect())
         }
         Frame::Sideband(changes) => (kind::SIDEBAND, cbor(changes), Vec::new()),
@@ -130,7 +136,7 @@ pub fn decode(kind: u32, fields: Bytes, data: Bytes) -> Result<Frame> {
 }
 
 fn image(fields: ImageFields, mut data: Bytes) -> Result<Frame> {
-    let ImageFields { name, file, len, extents } = fields;
+    let ImageFields { name, file, len, extents, functions } = fields;
     if let Some(path) = file {
         return Ok(Frame::Image(name, Content::File(path.into())));
     }
@@ -146,7 +152,12 @@ fn image(fields: ImageFields, mut data: Bytes) -> Result<Frame> {
             .context("an extent exceeds the image")?;
         Ok(Extent { offset, bytes: data.split_to(size as usize) })
     });
-    Ok(Frame::Image(name, Content::Embedded { len, extents: extents.collect::<Result<_>>()? }))
+    let extents = extents.collect::<Result<_>>()?;
+    let content = match functions {
+        Some(functions) => Content::Listed { extents, functions },
+        None => Content::Embedded { len, extents },
+    };
+    Ok(Frame::Image(name, content))
 }
 
 fn blocks(

@@ -1,6 +1,8 @@
 //! Images: the files and generated code that mappings show, and their symbols.
 
 pub mod elf;
+mod find;
+mod overlap;
 mod sparse;
 mod symbols;
 
@@ -8,16 +10,17 @@ use std::collections::BTreeMap;
 use std::path::{Component, Path, PathBuf};
 use std::sync::{Arc, OnceLock, RwLock};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use bytes::Bytes;
 use ptpipe_decoder::code::{self, Extent, ImageId};
 use ptpipe_decoder::sideband::ImageName;
 use rustc_hash::FxHashMap;
 
-use crate::frame::{Content, Header};
-use crate::input::map_path;
+use crate::frame::{Content, Function, Header};
 use crate::text::bytes_path;
 use elf::Elf;
+pub(crate) use find::{Finder, is_file};
+pub(crate) use overlap::overlapping;
 pub use sparse::Sparse;
 pub use symbols::{FunctionId, Symbols};
 
@@ -42,9 +45,12 @@ pub struct Image {
     /// `None` if the recording has a name and nothing else.
     content: Option<Content>,
     symfs: Option<PathBuf>,
-    bytes: OnceLock<Result<Sparse, String>>,
+    bytes: OnceLock<Result<Found, String>>,
     symbols: OnceLock<Symbols>,
 }
+
+/// The bytes of an image, and the file that they are in.
+type Found = (Sparse, Option<PathBuf>);
 
 impl Images {
     /// No images yet, for the recording that `header` opens.
@@ -95,44 +101,59 @@ impl Image {
 
     /// The bytes that are at hand, or why there are none.
     pub fn bytes(&self) -> Result<&Sparse, &str> {
+        self.found().map(|(bytes, _)| bytes)
+    }
+
+    /// The file on this machine that the bytes come from.
+    pub fn file(&self) -> Option<&Path> {
+        self.found().ok()?.1.as_deref()
+    }
+
+    /// The functions that the recording lists for it, if it is no ELF file.
+    pub fn listed(&self) -> Option<&[Function]> {
+        match &self.content {
+            Some(Content::Listed { functions, .. }) => Some(functions),
+            _ => None,
+        }
+    }
+
+    /// Its functions.
+    pub fn symbols(&self) -> &Symbols {
+        self.symbols.get_or_init(|| match self.listed() {
+            Some(list) => {
+                Symbols::listed(list.iter().map(|item| (item.offset, item.len, &item.name[..])))
+            }
+            None => self.bytes().map(Symbols::read).unwrap_or_default(),
+        })
+    }
+
+    fn found(&self) -> Result<&Found, &str> {
         self.bytes
             .get_or_init(|| self.load().map_err(|error| format!("{error:#}")))
             .as_ref()
             .map_err(String::as_str)
     }
 
-    /// Its functions.
-    pub fn symbols(&self) -> &Symbols {
-        self.symbols.get_or_init(|| self.bytes().map(Symbols::read).unwrap_or_default())
+    fn load(&self) -> Result<Found> {
+        let (len, extents) = match &self.content {
+            Some(Content::Embedded { len, extents }) => (*len, extents),
+            Some(Content::Listed { extents, .. }) => {
+                let last = extents.last().with_context(|| {
+                    format!("the recording has the names of {}, but not its bytes", self.path())
+                })?;
+                (last.end(), extents)
+            }
+            Some(Content::File(path)) => {
+                return self.search(Some(bytes_path(path)));
+            }
+            None => return self.search(None),
+        };
+        Ok((Sparse { len, extents: extents[..].into() }, None))
     }
 
-    fn load(&self) -> Result<Sparse> {
-        let path = match (&self.content, &self.symfs) {
-            (Some(Content::Embedded { len, extents }), _) => {
-                return Ok(Sparse { len: *len, extents: extents[..].into() });
-            }
-            (Some(Content::File(path)), _) => bytes_path(path),
-            (None, Some(symfs)) => under(symfs, &self.name.path),
-            (None, None) => {
-                // This machine's vdso or anonymous memory says nothing about the recording's.
-                let is_file =
-                    self.name.path.starts_with(b"/") && !self.name.path.starts_with(b"//");
-                ensure!(is_file, "the recording does not have the bytes of {}", self.path());
-                bytes_path(&self.name.path)
-            }
-        };
-        let file = Sparse::whole(map_path(&path).with_context(|| path.display().to_string())?);
-        if !self.name.build_id.is_empty() {
-            let found = Elf::parse(&file).map(|elf| elf.build_id).unwrap_or_default();
-            ensure!(
-                same_build(&self.name.build_id, &found),
-                "{} is not the file that ran: its build id is {}, and the recording has {}",
-                path.display(),
-                if found.is_empty() { "missing".into() } else { hex::encode(found) },
-                hex::encode(&self.name.build_id)
-            );
-        }
-        Ok(file)
+    fn search(&self, told: Option<PathBuf>) -> Result<Found> {
+        let (path, bytes) = Finder::new(self.symfs.as_deref()).image(&self.name, told)?;
+        Ok((Sparse::whole(bytes), Some(path)))
     }
 }
 
@@ -148,13 +169,6 @@ impl code::Image for Image {
     fn extents(&self) -> &[Extent] {
         self.bytes().map_or(&[], |file| &file.extents)
     }
-}
-
-/// perf cuts build ids to 20 bytes, and older versions pad them to that with zeros.
-fn same_build(recorded: &[u8], found: &[u8]) -> bool {
-    let padded =
-        |id: &[u8]| std::array::from_fn::<u8, 20, _>(|index| id.get(index).copied().unwrap_or(0));
-    !found.is_empty() && padded(recorded) == padded(found)
 }
 
 /// Where a file of the recording machine is, if that machine's root is at `root`.

@@ -1,9 +1,9 @@
 //! Inputs: each kind of file, read as frames.
 
-mod bundle;
+pub mod bundle;
 mod hints;
 mod merge;
-mod perf;
+pub mod perf;
 mod raw;
 mod source;
 

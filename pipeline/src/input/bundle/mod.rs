@@ -9,9 +9,10 @@ use anyhow::{Context, Result, bail, ensure};
 use bytes::Bytes;
 use encoding_rs::UTF_8;
 use linux_perf_event_reader::{AttrFlags, SampleFormat};
-use ptpipe_decoder::clock::{Nanos, Tsc, TscConversion};
+use ptpipe_decoder::clock::{ClockConfig, Nanos, Tsc, TscConversion};
 use ptpipe_decoder::cpu::CpuModel;
 use ptpipe_decoder::ids::{CpuId, Pid, Stream, Thread};
+use ptpipe_decoder::setup::{Filter, Producer};
 use ptpipe_decoder::sideband::{self, Change, ImageName, Scope, Sideband};
 
 use super::map_path;
@@ -21,7 +22,7 @@ use crate::Recording;
 use crate::frame::{Chunk, Content, Frame};
 use crate::image::{self, elf::Elf};
 use crate::text::path_bytes;
-use schema::{Cpu, Description, Module, Number};
+use schema::{Cpu, Description, Extras, Module, Number};
 
 pub const FILE_NAME: &str = "trace.json";
 /// Where LLDB puts a kernel that has no `loadAddress`.
@@ -52,8 +53,9 @@ struct Bundle<'a> {
 
 impl Bundle<'_> {
     fn read(&mut self, description: Description) -> Result<()> {
-        let Description { cpu_info, processes, cpus, tsc_perf_zero_conversion, kernel, .. } =
-            description;
+        let Description {
+            cpu_info, processes, cpus, tsc_perf_zero_conversion, kernel, ptpipe, ..
+        } = description;
         ensure!(
             processes.is_some() || kernel.is_some(),
             "malformed bundle: missing field `processes`"
@@ -61,8 +63,19 @@ impl Bundle<'_> {
         let (processes, cpus) = (processes.unwrap_or_default(), cpus.unwrap_or_default());
         let setup = &mut self.index.header.setup;
         let (family, model, stepping) = (cpu_info.family.0, cpu_info.model.0, cpu_info.stepping.0);
-        setup.cpu =
-            (cpu_info.vendor == "GenuineIntel").then_some(CpuModel { family, model, stepping });
+        setup.cpu = (cpu_info.vendor == "GenuineIntel" && family != 0).then_some(CpuModel {
+            family,
+            model,
+            stepping,
+        });
+        let Extras { mtc_period, tsc_to_ctc, nominal_ratio, kernel: in_kernel, software, filters } =
+            ptpipe.unwrap_or_default();
+        setup.clock = ClockConfig { mtc_period, tsc_to_ctc, nominal_ratio, ..setup.clock };
+        setup.kernel = in_kernel;
+        setup.producer = if software { Producer::Software } else { Producer::Hardware };
+        setup.filters.extend(
+            filters.into_iter().map(|(path, range)| Filter { path: path_bytes(&path), range }),
+        );
         if let Some(parts) = tsc_perf_zero_conversion {
             let conversion =
                 TscConversion::new(parts.time_mult.0, parts.time_shift.0, parts.time_zero.0);
@@ -96,10 +109,9 @@ impl Bundle<'_> {
                 let thread = Thread::new(process.pid.0, listed.tid.0);
                 let program =
                     process.modules.first().and_then(|module| module.system_path.file_name());
-                self.before_trace(Change::Name {
-                    thread,
-                    name: program.unwrap_or_default().to_string_lossy().into(),
-                });
+                let name =
+                    listed.name.unwrap_or(program.unwrap_or_default().to_string_lossy().into());
+                self.before_trace(Change::Name { thread, name });
                 // With per-CPU traces, LLDB ignores those of threads too.
                 if let Some(file) = listed.ipt_trace.filter(|_| cpus.is_empty()) {
                     let field = || format!("processes[{p}].threads[{t}].iptTrace");

@@ -1,6 +1,8 @@
 //! A bundle's trace.json, with LLDB's names for its fields.
 
 use std::marker::PhantomData;
+use std::num::{NonZeroU8, NonZeroU32};
+use std::ops::RangeInclusive;
 use std::path::PathBuf;
 
 use serde::de::{self, Deserializer};
@@ -13,10 +15,29 @@ use crate::input::hints::parse_number;
 pub struct Description {
     pub r#type: TraceType,
     pub cpu_info: CpuInfo,
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub processes: Option<Vec<Process>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub cpus: Option<Vec<Cpu>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub tsc_perf_zero_conversion: Option<Conversion>,
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub kernel: Option<Kernel>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub ptpipe: Option<Extras>,
+}
+
+/// What a bundle has no field for. LLDB ignores it.
+#[derive(Debug, Default, Deserialize, Serialize)]
+#[serde(rename_all = "camelCase", default)]
+pub struct Extras {
+    pub mtc_period: Option<u8>,
+    pub tsc_to_ctc: Option<(NonZeroU32, NonZeroU32)>,
+    pub nominal_ratio: Option<NonZeroU8>,
+    pub kernel: bool,
+    pub software: bool,
+    /// The system path of a module, or an empty one, and a range of offsets in it, or of addresses.
+    pub filters: Vec<(PathBuf, RangeInclusive<u64>)>,
 }
 
 #[derive(Debug, Deserialize, Serialize)]
@@ -38,6 +59,7 @@ pub struct CpuInfo {
 #[serde(expecting = "an object with pid, threads and modules")]
 pub struct Process {
     pub pid: Number<u32>,
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub triple: Option<String>,
     pub threads: Vec<Thread>,
     pub modules: Vec<Module>,
@@ -47,15 +69,21 @@ pub struct Process {
 #[serde(rename_all = "camelCase", expecting = "an object with a tid")]
 pub struct Thread {
     pub tid: Number<u32>,
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub ipt_trace: Option<PathBuf>,
+    /// Not one of LLDB's fields.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub name: Option<String>,
 }
 
 #[derive(Debug, Deserialize, Serialize)]
 #[serde(rename_all = "camelCase", expecting = "an object with systemPath and loadAddress")]
 pub struct Module {
     pub system_path: PathBuf,
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub file: Option<PathBuf>,
     pub load_address: Number<u64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub uuid: Option<String>,
 }
 
@@ -79,6 +107,7 @@ pub struct Conversion {
 #[serde(rename_all = "camelCase", expecting = "an object with a file")]
 pub struct Kernel {
     pub file: PathBuf,
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub load_address: Option<Number<u64>>,
 }
 

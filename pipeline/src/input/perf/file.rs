@@ -11,9 +11,9 @@ use rustc_hash::FxHashMap;
 use super::records::{self, Record, Records};
 
 const PIPE_HEADER_LEN: u64 = 16;
-const FEATURE_BUILD_ID: u64 = 2;
-const FEATURE_CPUID: u64 = 9;
-const MISC_BUILD_ID_SIZE: u16 = 1 << 15;
+pub const FEATURE_BUILD_ID: u64 = 2;
+pub const FEATURE_CPUID: u64 = 9;
+pub const MISC_BUILD_ID_SIZE: u16 = 1 << 15;
 
 /// What a perf.data says about itself, outside its records or in records of perf's own.
 #[derive(Default)]

@@ -4,8 +4,8 @@
 //! allocate. The kernel's records are left to linux-perf-event-reader.
 
 mod buffers;
-mod file;
-mod pt_info;
+pub mod file;
+pub mod pt_info;
 pub mod records;
 
 use anyhow::{Context, Result, anyhow, bail};
@@ -24,6 +24,8 @@ use file::Metadata;
 use records::{Record, kind};
 
 pub const MAGIC: &[u8] = b"PERFILE2";
+/// What perf calls the kernel's image.
+pub const KERNEL: &[u8] = b"[kernel.kallsyms]";
 
 pub fn read(bytes: &Bytes) -> Result<Recording> {
     let (metadata, mut records) = file::open(bytes)?;

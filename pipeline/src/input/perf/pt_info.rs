@@ -8,20 +8,32 @@ use ptpipe_decoder::clock::TscConversion;
 use ptpipe_decoder::setup::Setup;
 
 use super::file::Metadata;
+use word::*;
 
-const INTEL_PT: u32 = 1;
+pub const INTEL_PT: u32 = 1;
 
-const PMU_TYPE: usize = 0;
-const TIME_SHIFT: usize = 1;
-const TIME_MULT: usize = 2;
-const TIME_ZERO: usize = 3;
-const CAP_USER_TIME_ZERO: usize = 4;
-const TSC_BIT: usize = 5;
-const MTC_BIT: usize = 10;
-const MTC_FREQ_BITS: usize = 11;
-const TSC_CTC_N: usize = 12;
-const TSC_CTC_D: usize = 13;
-const MAX_NONTURBO_RATIO: usize = 15;
+/// The index of each of the record's words.
+pub mod word {
+    pub const PMU_TYPE: usize = 0;
+    pub const TIME_SHIFT: usize = 1;
+    pub const TIME_MULT: usize = 2;
+    pub const TIME_ZERO: usize = 3;
+    pub const CAP_USER_TIME_ZERO: usize = 4;
+    pub const TSC_BIT: usize = 5;
+    pub const NORETCOMP_BIT: usize = 6;
+    pub const HAVE_SCHED_SWITCH: usize = 7;
+    pub const SNAPSHOT_MODE: usize = 8;
+    pub const PER_CPU_MMAPS: usize = 9;
+    pub const MTC_BIT: usize = 10;
+    pub const MTC_FREQ_BITS: usize = 11;
+    pub const TSC_CTC_N: usize = 12;
+    pub const TSC_CTC_D: usize = 13;
+    pub const CYC_BIT: usize = 14;
+    pub const MAX_NONTURBO_RATIO: usize = 15;
+    pub const FILTER_STR_LEN: usize = 16;
+    /// The filter string follows the words.
+    pub const COUNT: usize = 17;
+}
 
 /// The setup that the record's `body` describes.
 pub fn setup(body: &[u8], metadata: &Metadata) -> Result<Setup> {

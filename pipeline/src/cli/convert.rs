@@ -1,0 +1,122 @@
+//! pt-convert.
+
+use std::io::IsTerminal;
+use std::path::{Path, PathBuf};
+use std::process::ExitCode;
+
+use anyhow::{Context, Result, ensure};
+use ptpipe_decoder::ids::Pid;
+
+use super::input::Input;
+use super::output::Output;
+use super::{Command, UsageError, note};
+use crate::Recording;
+use crate::convert::{self, Gathered};
+
+/// Write an Intel PT recording in another form: for keeping, or for perf, LLDB or libipt
+#[derive(Debug, clap::Parser)]
+#[command(name = "pt-convert", version)]
+pub struct Convert {
+    /// The form to write
+    #[arg(long, value_name = "FORM")]
+    to: Form,
+    /// Write to this file or folder [default: stdout]
+    #[arg(short, long, value_name = "PATH")]
+    output: Option<PathBuf>,
+    /// Keep only the targets' data in a bundle
+    #[arg(long)]
+    compact: bool,
+    /// The targets of --compact [default: those of the recording]
+    #[arg(long, value_name = "PID", value_delimiter = ',', requires = "compact")]
+    pid: Vec<u32>,
+    #[command(flatten)]
+    input: Input,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
+enum Form {
+    /// Frames that hold all the code, and so decode on any machine
+    Frames,
+    /// A perf.data
+    Perf,
+    /// A folder for LLDB's `trace load`
+    Bundle,
+    /// The packets alone: a file, or a folder of files if there are several streams
+    Raw,
+}
+
+impl Command for Convert {
+    fn run(self) -> Result<ExitCode> {
+        let usage = "--compact goes with --to bundle";
+        ensure!(!self.compact || self.to == Form::Bundle, UsageError(usage.into()));
+        let mut notes = Vec::new();
+        let outcome = match self.to {
+            Form::Frames => self.frames(self.input.open()?, &mut notes),
+            Form::Perf => self.perf(self.input.open()?, &mut notes),
+            Form::Bundle => self.bundle(&mut notes),
+            Form::Raw => self.raw(self.input.open()?),
+        };
+        notes.iter().for_each(|text| note::<Self>(text));
+        outcome.map(|()| ExitCode::SUCCESS)
+    }
+}
+
+impl Convert {
+    fn path(&self) -> Option<&Path> {
+        self.output.as_deref().filter(|&path| path != Path::new("-"))
+    }
+
+    fn file(&self) -> Result<Output> {
+        let output = Output::create(self.path())?;
+        let usage = "the output is binary, and not for a terminal: give -o PATH";
+        ensure!(!output.file.is_terminal(), UsageError(usage.into()));
+        Ok(output)
+    }
+
+    fn folder(&self, why: &str) -> Result<&Path> {
+        self.path().with_context(|| UsageError(format!("{why}: give -o FOLDER")))
+    }
+
+    fn frames(&self, recording: Recording, notes: &mut Vec<String>) -> Result<()> {
+        let output = self.file()?;
+        let outcome = convert::write_frames(recording, &output.file, notes);
+        output.conclude(outcome.and_then(|ending| ending.result()))
+    }
+
+    fn perf(&self, recording: Recording, notes: &mut Vec<String>) -> Result<()> {
+        let output = self.file()?;
+        let beside = self.path().filter(|path| path.is_file()).map(|path| {
+            let mut name = path.as_os_str().to_owned();
+            name.push(".symfs");
+            PathBuf::from(name)
+        });
+        let gathered = Gathered::new(recording)?;
+        let outcome = gathered.write_perf(&output.file, beside.as_deref(), notes);
+        output.conclude(outcome.and_then(|()| gathered.ending.result()))
+    }
+
+    fn bundle(&self, notes: &mut Vec<String>) -> Result<()> {
+        let folder = self.folder("a bundle is a folder")?;
+        let gathered = match self.compact {
+            true => Gathered::compact(self.input.open()?, self.pid.iter().copied().map(Pid))?,
+            false => Gathered::new(self.input.open()?)?,
+        };
+        gathered.write_bundle(folder, notes)?;
+        gathered.ending.result()
+    }
+
+    fn raw(&self, recording: Recording) -> Result<()> {
+        let gathered = Gathered::new(recording)?;
+        let streams: Vec<_> = gathered.streams().collect();
+        if let [stream] = streams[..]
+            && !self.path().is_some_and(Path::is_dir)
+        {
+            let output = self.file()?;
+            let outcome = gathered.write_raw(stream, &output.file);
+            return output.conclude(outcome.and_then(|()| gathered.ending.result()));
+        }
+        let why = format!("the recording has {} streams, and each needs a file", streams.len());
+        gathered.write_raw_folder(self.folder(&why)?)?;
+        gathered.ending.result()
+    }
+}

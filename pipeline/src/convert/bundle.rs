@@ -1,0 +1,255 @@
+//! An LLDB bundle.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::io::Write;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+use ptpipe_decoder::clock::Nanos;
+use ptpipe_decoder::ids::{CpuId, Pid, Stream, Thread};
+use ptpipe_decoder::setup::Producer;
+use ptpipe_decoder::sideband::{Change, Mapping, Scope};
+
+use super::Gathered;
+use super::folder::Folder;
+use super::modules::Modules;
+use super::perf::records::{Ident, Layout, Records};
+use super::raw::file_name;
+use crate::image::overlapping;
+use crate::input::bundle::FILE_NAME;
+use crate::input::bundle::schema::{self, Description, Number};
+
+impl Gathered {
+    /// Writes a bundle into `folder`, with a copy of each module.
+    pub fn write_bundle(&self, folder: &Path, notes: &mut Vec<String>) -> Result<()> {
+        let (setup, per_cpu) = (&self.header.setup, self.is_per_cpu()?);
+        if per_cpu {
+            let why = "a bundle of per-CPU traces needs timestamps, and this recording has none";
+            setup.conversion.context(why)?;
+        }
+        let folder = Folder::create(folder, &self.ending)?;
+        let mut bundler = Bundler {
+            gathered: self,
+            folder: &folder,
+            modules: Modules::new(&self.images),
+            written: BTreeSet::new(),
+            replaced: 0,
+        };
+        let code = Code::of(self);
+        let kernel = if per_cpu { bundler.kernel(&code)? } else { None };
+        let processes = kernel.is_none().then(|| bundler.processes(&code, per_cpu)).transpose()?;
+        let description = Description {
+            r#type: schema::TraceType::IntelPt,
+            cpu_info: schema::CpuInfo {
+                // LLDB decodes nothing for another vendor. Family 0 stands for an unknown CPU.
+                vendor: "GenuineIntel".into(),
+                family: Number(setup.cpu.map_or(0, |cpu| cpu.family)),
+                model: Number(setup.cpu.map_or(0, |cpu| cpu.model)),
+                stepping: Number(setup.cpu.map_or(0, |cpu| cpu.stepping)),
+            },
+            processes,
+            cpus: per_cpu.then(|| bundler.cpus()).transpose()?,
+            tsc_perf_zero_conversion: setup.conversion.map(|conversion| {
+                let [time_mult, time_shift, time_zero] =
+                    <[_; 3]>::from(conversion.parts()).map(Number);
+                schema::Conversion { time_mult, time_shift, time_zero }
+            }),
+            kernel,
+            ptpipe: Some(schema::Extras {
+                mtc_period: setup.clock.mtc_period,
+                tsc_to_ctc: setup.clock.tsc_to_ctc,
+                nominal_ratio: setup.clock.nominal_ratio,
+                kernel: setup.kernel,
+                software: setup.producer == Producer::Software,
+                filters: Vec::from_iter(
+                    setup.filters.iter().map(|it| (text_path(&it.path), it.range.clone())),
+                ),
+            }),
+        };
+        folder.write(FILE_NAME.as_ref(), |mut file| {
+            Ok(writeln!(file, "{}", serde_json::to_string_pretty(&description)?)?)
+        })?;
+        super::note_missing(&self.images, notes);
+        if bundler.replaced > 0 {
+            notes.push(format!(
+                "code left out: {} mappings whose addresses held other code at other times, which \
+                 a bundle cannot express",
+                bundler.replaced
+            ));
+        }
+        Ok(())
+    }
+}
+
+/// JSON has only text.
+fn text_path(path: &[u8]) -> PathBuf {
+    String::from_utf8_lossy(path).into_owned().into()
+}
+
+/// All that was ever mapped.
+#[derive(Default)]
+struct Code<'a> {
+    overrides: Vec<&'a Mapping>,
+    kernel: Vec<&'a Mapping>,
+    /// With how many of them an exec has ended.
+    processes: BTreeMap<Pid, (Vec<&'a Mapping>, usize)>,
+}
+
+impl<'a> Code<'a> {
+    fn of(gathered: &'a Gathered) -> Self {
+        let mut code = Self::default();
+        for item in &gathered.sideband {
+            match &item.change {
+                Change::Map(mapping) => match mapping.scope {
+                    Scope::Override => code.overrides.push(mapping),
+                    Scope::Kernel => code.kernel.push(mapping),
+                    Scope::Process(pid) => code.processes.entry(pid).or_default().0.push(mapping),
+                },
+                Change::Exec(pid) => {
+                    let (mappings, ended) = code.processes.entry(*pid).or_default();
+                    *ended = mappings.len();
+                }
+                Change::Fork { parent, child } if parent.pid != child.pid => {
+                    let inherited = code.processes.get(&parent.pid);
+                    let inherited = inherited.map(|(mappings, ended)| mappings[*ended..].to_vec());
+                    code.processes
+                        .entry(child.pid)
+                        .or_default()
+                        .0
+                        .extend(inherited.unwrap_or_default());
+                }
+                _ => {}
+            }
+        }
+        code
+    }
+}
+
+struct Bundler<'a> {
+    gathered: &'a Gathered,
+    folder: &'a Folder,
+    modules: Modules<'a>,
+    written: BTreeSet<usize>,
+    replaced: usize,
+}
+
+impl Bundler<'_> {
+    /// A `kernel` section stands for one module, and rules out processes.
+    fn kernel(&mut self, code: &Code<'_>) -> Result<Option<schema::Kernel>> {
+        let has_processes = code.processes.values().any(|(mappings, _)| !mappings.is_empty());
+        if has_processes || !code.overrides.is_empty() {
+            return Ok(None);
+        }
+        let Ok([module]) = <[_; 1]>::try_from(self.modules(&code.kernel)?) else { return Ok(None) };
+        Ok(module.file.map(|file| schema::Kernel { file, load_address: Some(module.load_address) }))
+    }
+
+    fn processes(&mut self, code: &Code<'_>, per_cpu: bool) -> Result<Vec<schema::Process>> {
+        let mut threads = BTreeMap::<Pid, Vec<_>>::new();
+        let targets = self.targets();
+        for (thread, name) in self.gathered.threads() {
+            let stream = Stream::Thread(thread);
+            let is_traced = self.gathered.traces.contains_key(&stream);
+            let is_target = targets.as_ref().is_none_or(|pids| pids.contains(&thread.pid));
+            if is_traced || per_cpu && is_target {
+                threads.entry(thread.pid).or_default().push(schema::Thread {
+                    tid: Number(thread.tid.0),
+                    ipt_trace: is_traced.then(|| self.trace(stream)).transpose()?,
+                    name: name.map(Into::into),
+                });
+            }
+        }
+        let processes = threads.into_iter().map(|(pid, threads)| {
+            let own = code.processes.get(&pid).map_or(&[][..], |(mappings, _)| mappings);
+            let is_hidden = |own: &Mapping| {
+                code.overrides.iter().any(|over| overlapping(&[own, over]).contains(&true))
+            };
+            let shown = own.iter().chain(&code.kernel).filter(|own| !is_hidden(own));
+            let modules =
+                self.modules(&code.overrides.iter().chain(shown).copied().collect::<Vec<_>>())?;
+            let triple = Some("x86_64-*-linux".into());
+            Ok(schema::Process { pid: Number(pid.0), triple, threads, modules })
+        });
+        processes.collect()
+    }
+
+    /// The recording's targets and their descendants.
+    fn targets(&self) -> Option<BTreeSet<Pid>> {
+        let mut pids = BTreeSet::from_iter(self.gathered.header.setup.targets.clone()?);
+        for item in &self.gathered.sideband {
+            if let Change::Fork { parent, child } = item.change {
+                pids.extend(pids.contains(&parent.pid).then_some(child.pid));
+            }
+        }
+        Some(pids)
+    }
+
+    fn modules(&mut self, mappings: &[&Mapping]) -> Result<Vec<schema::Module>> {
+        let (mut modules, mut listed) = (Vec::new(), BTreeSet::new());
+        for (mapping, is_replaced) in mappings.iter().zip(overlapping(mappings)) {
+            self.replaced += usize::from(is_replaced);
+            let placed = if is_replaced { Vec::new() } else { self.modules.place(mapping)? };
+            for placed in placed {
+                let module = &placed.module;
+                let Some(address) = placed.load_address() else { continue };
+                let file = Path::new("modules").join(module.file_name());
+                if self.written.insert(module.number) {
+                    self.folder.write_image(&file, &module.file)?;
+                }
+                if listed.insert((module.number, address)) {
+                    let build_id = Some(&module.elf.build_id).filter(|id| !id.is_empty());
+                    modules.push(schema::Module {
+                        // LLDB takes modules of one system path for versions of each other.
+                        system_path: match module.is_original {
+                            true => text_path(&module.image.path),
+                            false => file.clone(),
+                        },
+                        file: Some(file),
+                        load_address: Number(address),
+                        uuid: build_id.map(hex::encode_upper),
+                    });
+                }
+            }
+        }
+        Ok(modules)
+    }
+
+    fn trace(&self, stream: Stream) -> Result<PathBuf> {
+        let name = Path::new("traces").join(file_name(stream, "intelpt_trace"));
+        self.folder.write(&name, |file| self.gathered.write_raw(stream, file))?;
+        Ok(name)
+    }
+
+    fn cpus(&self) -> Result<Vec<schema::Cpu>> {
+        let mut switches = BTreeMap::<CpuId, Records>::new();
+        let conversion = self.gathered.header.setup.conversion;
+        for item in &self.gathered.sideband {
+            let time = conversion.map_or(Nanos(0), |conversion| conversion.to_nanos(item.time));
+            let empty = || Records::new(Layout::Lldb);
+            match item.change {
+                // LLDB passes over ITRACE_START and LOST records.
+                Change::Switch { cpu, thread, edge } => {
+                    let records = switches.entry(cpu).or_insert_with(empty);
+                    records.switch(Ident { thread, time, cpu }, edge, Some(Thread::default()));
+                }
+                Change::Lost { cpu: Some(cpu), records: count } => {
+                    let ident = Ident { time, cpu, ..Ident::default() };
+                    switches.entry(cpu).or_insert_with(empty).lost(ident, count);
+                }
+                _ => {}
+            }
+        }
+        let cpus = self.gathered.streams().filter_map(|stream| match stream {
+            Stream::Cpu(cpu) => Some((stream, cpu)),
+            Stream::Thread(_) => None,
+        });
+        cpus.map(|(stream, cpu)| {
+            let name = Path::new("traces").join(file_name(stream, "perf_context_switch_trace"));
+            let bytes = switches.get(&cpu).map_or(&[][..], |records| &records.bytes);
+            self.folder.write(&name, |mut file| Ok(file.write_all(bytes)?))?;
+            let ipt_trace = self.trace(stream)?;
+            Ok(schema::Cpu { id: Number(cpu.0), ipt_trace, context_switch_trace: name })
+        })
+        .collect()
+    }
+}

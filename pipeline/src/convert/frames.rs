@@ -1,0 +1,60 @@
+//! Frames that need no other file.
+
+use std::collections::BTreeSet;
+use std::io::Write;
+
+use anyhow::Result;
+use ptpipe_decoder::sideband::{Change, ImageName};
+
+use crate::Recording;
+use crate::frame::{Content, Ending, Frame, Header};
+use crate::image::{self, Images};
+
+/// Writes the recording with the code and the symbols of each file that it maps, as it arrives.
+pub fn write_frames(
+    recording: Recording,
+    out: impl Write,
+    notes: &mut Vec<String>,
+) -> Result<Ending> {
+    let images = Images::new(&recording.header);
+    let header = Header { symfs: None, ..recording.header.clone() };
+    let mut embedder = Embedder { images: images.clone(), seen: BTreeSet::new() };
+    let frames = recording.frames().flat_map(move |frame| embedder.embed(frame));
+    let ending = Recording::new(header, frames).write(out)?;
+    super::note_missing(&images, notes);
+    Ok(ending)
+}
+
+struct Embedder {
+    /// Only those that are files on this machine, or should be.
+    images: Images,
+    seen: BTreeSet<ImageName>,
+}
+
+impl Embedder {
+    fn embed(&mut self, frame: Frame) -> Vec<Frame> {
+        let mut out = Vec::new();
+        match &frame {
+            Frame::Image(name, content @ Content::File(_)) => {
+                return vec![self.image(name, Some(content.clone())).unwrap_or(frame)];
+            }
+            Frame::Image(name, _) => _ = self.seen.insert(name.clone()),
+            Frame::Sideband(changes) => {
+                for item in changes {
+                    if let Change::Map(mapping) = &item.change {
+                        out.extend(self.image(&mapping.image, None));
+                    }
+                }
+            }
+            _ => {}
+        }
+        out.push(frame);
+        out
+    }
+
+    /// `None` if the image has been seen, or is not found. A reader may then still find it.
+    fn image(&mut self, name: &ImageName, content: Option<Content>) -> Option<Frame> {
+        let image = self.seen.insert(name.clone()).then(|| self.images.named(name, content))?;
+        Some(Frame::Image(name.clone(), image::embed(image.bytes().ok()?)))
+    }
+}

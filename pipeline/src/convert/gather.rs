@@ -1,0 +1,214 @@
+//! A whole recording, sorted by stream. Other tools' formats cannot be written as it arrives.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fs::File;
+use std::io::{self, BufWriter, Write};
+use std::ops::Range;
+
+use anyhow::{Context, Result, bail};
+use bytes::Bytes;
+use ptpipe_decoder::clock::Tsc;
+use ptpipe_decoder::ids::{Pid, Stream, Thread, Tid};
+use ptpipe_decoder::packet::{PacketError, PacketErrorKind};
+use ptpipe_decoder::psb::Position;
+use ptpipe_decoder::scan;
+use ptpipe_decoder::sideband::{Change, Sideband};
+
+use crate::Recording;
+use crate::frame::{Block, BlockKind, Ending, Frame, Header};
+use crate::image::Images;
+use crate::input;
+
+/// Raw PT has no thread, and to other tools 0 is the idle task or no thread at all.
+const NAMELESS: Thread = Thread::new(1, 1);
+
+/// A recording that has been read to its end. The trace waits in a temporary file.
+#[derive(Debug)]
+pub struct Gathered {
+    /// Whether it is whole.
+    pub ending: Ending,
+    pub(super) header: Header,
+    pub(super) images: Images,
+    /// In time order.
+    pub(super) sideband: Vec<Sideband>,
+    pub(super) traces: BTreeMap<Stream, Vec<Stretch>>,
+    spool: Bytes,
+}
+
+/// Bytes of a stream with nothing missing between them.
+#[derive(Debug)]
+pub(super) struct Stretch {
+    /// The offset in the stream.
+    pub offset: u64,
+    /// The time of its first PSB.
+    pub time: Option<Tsc>,
+    /// The places in the spool.
+    parts: Vec<Range<usize>>,
+    /// The bytes at its end that are the start of a packet.
+    ragged: usize,
+}
+
+impl Stretch {
+    pub fn len(&self) -> usize {
+        self.parts.iter().map(Range::len).sum()
+    }
+
+    /// The length up to the end of the last whole packet. Whatever is written after a cut packet
+    /// would be taken for the rest of it.
+    pub fn trimmed_len(&self) -> usize {
+        self.len() - self.ragged
+    }
+}
+
+pub(super) struct Gatherer {
+    pub gathered: Gathered,
+    spool: BufWriter<File>,
+    spooled: usize,
+    /// The streams whose next bytes continue their last stretch.
+    unbroken: BTreeSet<Stream>,
+}
+
+impl Gathered {
+    /// Reads all of a recording. One that has no trace at all is an error.
+    pub fn new(recording: Recording) -> Result<Self> {
+        let mut gatherer = Gatherer::new(&recording.header)?;
+        gatherer.run(recording.split(), Gatherer::add)?;
+        gatherer.finish()
+    }
+
+    /// The streams that have bytes.
+    pub fn streams(&self) -> impl Iterator<Item = Stream> {
+        self.traces.keys().copied()
+    }
+
+    /// Writes the first `len` bytes of a stretch.
+    pub(super) fn copy(
+        &self,
+        stretch: &Stretch,
+        mut len: usize,
+        out: &mut impl Write,
+    ) -> io::Result<()> {
+        for part in &stretch.parts {
+            out.write_all(&self.spool[part.clone()][..len.min(part.len())])?;
+            len = len.saturating_sub(part.len());
+        }
+        Ok(())
+    }
+
+    /// Whether the streams are those of CPUs. No other format has room for both kinds.
+    pub(super) fn is_per_cpu(&self) -> Result<bool> {
+        match self.streams().filter(|stream| matches!(stream, Stream::Cpu(_))).count() {
+            0 => Ok(false),
+            cpus if cpus == self.traces.len() => Ok(true),
+            _ => bail!("the recording has traces of both CPUs and threads, which only frames hold"),
+        }
+    }
+
+    /// Every thread but the idle task, with its last name.
+    pub(super) fn threads(&self) -> BTreeMap<Thread, Option<&str>> {
+        let mut threads = BTreeMap::new();
+        for item in &self.sideband {
+            match &item.change {
+                Change::Name { thread, name } => _ = threads.insert(*thread, Some(name.as_str())),
+                Change::Fork { parent, child } => {
+                    _ = threads.insert(*child, threads.get(parent).copied().flatten())
+                }
+                Change::Switch { thread, .. } => _ = threads.entry(*thread).or_default(),
+                _ => {}
+            }
+        }
+        for stream in self.streams() {
+            if let Stream::Thread(thread) = stream {
+                threads.entry(thread).or_default();
+            }
+        }
+        // The kernel gives -1 for a thread that has exited.
+        threads.retain(|thread, _| ![Tid(0), Tid(u32::MAX)].contains(&thread.tid));
+        threads
+    }
+
+    pub(super) fn processes(&self) -> BTreeSet<Pid> {
+        self.threads().keys().map(|thread| thread.pid).collect()
+    }
+}
+
+impl Gatherer {
+    pub fn new(header: &Header) -> Result<Self> {
+        let (ending, sideband, traces, spool) = Default::default();
+        let (header, images) = (header.clone(), Images::new(header));
+        Ok(Self {
+            gathered: Gathered { ending, header, images, sideband, traces, spool },
+            spool: BufWriter::new(tempfile::tempfile().context("cannot make a temporary file")?),
+            spooled: 0,
+            unbroken: BTreeSet::new(),
+        })
+    }
+
+    /// Takes the frames of a split recording, and leaves each block to `add`.
+    pub fn run(
+        &mut self,
+        recording: Recording,
+        mut add: impl FnMut(&mut Self, Stream, u64, &Block, &[u8]) -> Result<()>,
+    ) -> Result<()> {
+        for frame in recording.frames() {
+            match frame {
+                Frame::Image(name, content) => _ = self.gathered.images.named(&name, Some(content)),
+                Frame::Sideband(changes) => self.gathered.sideband.extend(changes),
+                Frame::Blocks(blocks) => blocks.iter().try_for_each(|(block, offset, bytes)| {
+                    add(self, named(blocks.stream), offset, block, &bytes)
+                })?,
+                Frame::Close(stream) => _ = self.unbroken.remove(&named(stream)),
+                Frame::End(ending) => self.gathered.ending = ending,
+                _ => {}
+            }
+        }
+        Ok(())
+    }
+
+    pub fn add(&mut self, stream: Stream, offset: u64, block: &Block, bytes: &[u8]) -> Result<()> {
+        // The bytes from a loss to the next PSB are of no use to any decoder.
+        if let BlockKind::AfterLoss { .. } = block.kind {
+            self.unbroken.remove(&stream);
+            return Ok(());
+        }
+        self.spool.write_all(bytes).context("cannot write a temporary file")?;
+        let part = self.spooled..self.spooled + bytes.len();
+        self.spooled = part.end;
+
+        let stretches = self.gathered.traces.entry(stream).or_default();
+        if self.unbroken.insert(stream) {
+            stretches.push(Stretch { offset, time: None, parts: Vec::new(), ragged: 0 });
+        }
+        let stretch = stretches.last_mut().expect("an unbroken stream has a stretch");
+        stretch.time = stretch.time.or(block.start.time);
+        match stretch.parts.last_mut().filter(|last| last.end == part.start) {
+            Some(last) => last.end = part.end,
+            None => stretch.parts.push(part),
+        }
+        let may_be_last =
+            block.kind != BlockKind::Preamble && block.end.position == Position::Unknown;
+        stretch.ragged = match may_be_last.then(|| scan::census(bytes).error).flatten() {
+            Some(PacketError { offset, kind: PacketErrorKind::Truncated }) => {
+                bytes.len() - offset as usize
+            }
+            _ => 0,
+        };
+        Ok(())
+    }
+
+    pub fn finish(self) -> Result<Gathered> {
+        let mut gathered = self.gathered;
+        if gathered.traces.is_empty() {
+            gathered.ending.result()?;
+            bail!("there is no trace to write");
+        }
+        let spool = self.spool.into_inner().context("cannot write a temporary file")?;
+        gathered.spool = input::map(&spool)?;
+        gathered.sideband.sort_by_key(|item| item.time);
+        Ok(gathered)
+    }
+}
+
+fn named(stream: Stream) -> Stream {
+    if stream == Stream::Thread(Thread::default()) { Stream::Thread(NAMELESS) } else { stream }
+}

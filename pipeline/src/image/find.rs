@@ -1,0 +1,115 @@
+//! Finding the files of the recording machine on this one.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, anyhow, ensure};
+use bytes::Bytes;
+use object::Object;
+use ptpipe_decoder::sideband::ImageName;
+
+use super::elf::Elf;
+use super::under;
+use crate::input::map_path;
+use crate::text::bytes_path;
+
+/// Knows the places to look in.
+#[derive(Clone, Copy, Debug)]
+pub struct Finder<'a> {
+    symfs: Option<&'a Path>,
+}
+
+/// Whether a mapping's path is that of a file. `[vdso]` and `//anon` are not.
+pub fn is_file(path: &[u8]) -> bool {
+    path.starts_with(b"/") && !path.starts_with(b"//")
+}
+
+impl<'a> Finder<'a> {
+    pub fn new(symfs: Option<&'a Path>) -> Self {
+        Self { symfs }
+    }
+
+    /// Where the recording machine's file `path` should be.
+    pub fn place(&self, path: &[u8]) -> PathBuf {
+        self.symfs.map_or_else(|| bytes_path(path), |symfs| under(symfs, path))
+    }
+
+    /// The file of an image. `told` is where the recording says that it is on this machine.
+    pub fn image(&self, name: &ImageName, told: Option<PathBuf>) -> Result<(PathBuf, Bytes)> {
+        let recorded = is_file(&name.path).then_some(&name.path[..]);
+        let first = told.or(recorded.map(|path| self.place(path)));
+        // A build id makes it safe to try this machine's own file too.
+        let own = recorded.filter(|_| !name.build_id.is_empty()).map(bytes_path);
+        let cached = ["elf", "vdso"].into_iter().flat_map(|file| self.cached(&name.build_id, file));
+        first_of(first.into_iter().chain(cached).chain(own), &name.build_id).map_err(|errors| {
+            let path = String::from_utf8_lossy(&name.path);
+            // That a file is of another build says more than that another is missing.
+            let at = errors.iter().position(|error| !error.is::<std::io::Error>()).unwrap_or(0);
+            match errors.into_iter().nth(at).filter(|_| recorded.is_some() || at > 0) {
+                Some(error) => error,
+                None if name.build_id.is_empty() => {
+                    anyhow!("the recording does not have the bytes of {path}")
+                }
+                None => anyhow!(
+                    "{path} with the build id {} is not in the build-id cache (~/.debug)",
+                    hex::encode(&name.build_id)
+                ),
+            }
+        })
+    }
+
+    /// The places of `file` in perf's build-id caches: the one in the symfs, then the user's.
+    pub fn cached(&self, build_id: &[u8], file: &str) -> Vec<PathBuf> {
+        let in_home = || Some(std::env::home_dir()?.join(".debug"));
+        let user = std::env::var_os("PERF_BUILDID_DIR").map(PathBuf::from).or_else(in_home);
+        let caches = self.symfs.map(|symfs| symfs.join(".debug")).into_iter().chain(user);
+        let Some((first, rest)) = build_id.split_first() else { return Vec::new() };
+        let entry = format!(".build-id/{first:02x}/{}", hex::encode(rest));
+        // Old versions of perf made the entry the file itself.
+        let entries = caches.map(|cache| cache.join(&entry));
+        entries.map(|entry| if entry.is_dir() { entry.join(file) } else { entry }).collect()
+    }
+}
+
+/// The first file that opens and has the build id, if one is given. Else what is wrong with each.
+fn first_of(
+    paths: impl IntoIterator<Item = PathBuf>,
+    build_id: &[u8],
+) -> Result<(PathBuf, Bytes), Vec<anyhow::Error>> {
+    let mut errors = Vec::new();
+    for path in paths {
+        match open(&path, build_id) {
+            Ok(bytes) => return Ok((path, bytes)),
+            Err(error) => errors.push(error),
+        }
+    }
+    Err(errors)
+}
+
+fn open(path: &Path, build_id: &[u8]) -> Result<Bytes> {
+    let bytes = map_path(path).with_context(|| path.display().to_string())?;
+    if !build_id.is_empty() {
+        let found = build_id_of(&bytes);
+        ensure!(
+            same_build(build_id, &found),
+            "{} is not the file that ran: its build id is {}, and the recording has {}",
+            path.display(),
+            if found.is_empty() { "missing".into() } else { hex::encode(found) },
+            hex::encode(build_id)
+        );
+    }
+    Ok(bytes)
+}
+
+/// A kernel module has no segments, so its note is only found as a section.
+fn build_id_of(file: &Bytes) -> Vec<u8> {
+    let in_segment = Elf::of_file(file.clone()).ok().map(|elf| elf.build_id);
+    let in_section = || Some(object::File::parse(&file[..]).ok()?.build_id().ok()??.into());
+    in_segment.filter(|id| !id.is_empty()).or_else(in_section).unwrap_or_default()
+}
+
+/// perf cuts build ids to 20 bytes, and older versions pad them to that with zeros.
+fn same_build(recorded: &[u8], found: &[u8]) -> bool {
+    let padded =
+        |id: &[u8]| std::array::from_fn::<u8, 20, _>(|index| id.get(index).copied().unwrap_or(0));
+    !found.is_empty() && padded(recorded) == padded(found)
+}
