@@ -1,5 +1,4 @@
 //! Records Intel Processor Trace on Linux.
-#![allow(dead_code)]
 
 pub mod hardware;
 mod images;
@@ -8,6 +7,7 @@ mod maps;
 mod signals;
 mod sink;
 mod snapshot;
+pub mod software;
 
 pub use sink::{Content, Record, Sink};
 pub use snapshot::Snapshot;

@@ -13,7 +13,9 @@ pub struct Encoder {
     /// The trace offset of `bytes[0]`.
     taken: u64,
     last_psb: u64,
-    tnt: Tnt,
+    /// The low `pending` bits are outcomes that have not been written.
+    tnt: u64,
+    pending: u32,
     last_ip: u64,
     /// Whether a MODE.Exec has been sent since the last PSB.
     mode_sent: bool,
@@ -29,7 +31,8 @@ impl Default for Encoder {
             bytes: Vec::new(),
             taken: 0,
             last_psb: 0,
-            tnt: Tnt::EMPTY,
+            tnt: 0,
+            pending: 0,
             last_ip: 0,
             mode_sent: false,
             returns: [0; RETURN_STACK_DEPTH],
@@ -86,9 +89,17 @@ impl Encoder {
     /// A conditional branch.
     #[inline]
     pub fn branch(&mut self, taken: bool) {
-        self.tnt.push(taken);
-        if self.tnt.bits() >> Tnt::SHORT != 0 {
-            self.flush();
+        self.branches(taken.into(), 1);
+    }
+
+    /// Up to 16 conditional branches, whose outcomes are the low `count` bits, newest last.
+    #[inline]
+    pub fn branches(&mut self, outcomes: u64, count: u32) {
+        self.tnt = self.tnt << count | outcomes;
+        self.pending += count;
+        // Writing many packets at a time spares a hard-to-predict branch for each.
+        if self.pending >= 8 * Tnt::SHORT {
+            self.flush_full();
         }
     }
 
@@ -125,7 +136,7 @@ impl Encoder {
     /// The trace offset of the next packet.
     #[inline]
     pub fn offset(&self) -> u64 {
-        self.taken + self.bytes.len() as u64
+        self.taken + self.bytes.len() as u64 + u64::from(self.pending / Tnt::SHORT)
     }
 
     /// The bytes written since the last PSB began.
@@ -143,10 +154,26 @@ impl Encoder {
 
     #[inline]
     fn flush(&mut self) {
-        if !self.tnt.is_empty() {
-            Packet::Tnt8(self.tnt).encode(&mut self.bytes);
-            self.tnt = Tnt::EMPTY;
+        self.flush_full();
+        if self.pending > 0 {
+            self.short_tnt(self.pending);
         }
+    }
+
+    #[inline]
+    fn flush_full(&mut self) {
+        while self.pending >= Tnt::SHORT {
+            self.short_tnt(Tnt::SHORT);
+        }
+    }
+
+    /// Writes the oldest `count` outcomes.
+    #[inline]
+    fn short_tnt(&mut self, count: u32) {
+        self.pending -= count;
+        let stop = 1 << count;
+        let tnt = Tnt::from_bits(stop | self.tnt >> self.pending & (stop - 1));
+        Packet::Tnt8(tnt.expect("it has a stop bit")).encode(&mut self.bytes);
     }
 
     fn mode(&mut self) {

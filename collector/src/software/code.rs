@@ -1,0 +1,259 @@
+//! The code of one address space: what is in its memory, and what the recording shows there.
+//!
+//! Every block is compared with what the recording shows before it runs. So patched files, deleted
+//! files and generated code all come out right, and only bytes that were decoded are recorded.
+
+use std::collections::BTreeSet;
+use std::fs::File;
+use std::io;
+use std::ops::Range;
+use std::os::unix::fs::FileExt;
+use std::rc::Rc;
+
+use object::elf::{PF_X, PT_LOAD};
+use object::read::elf::{ElfFile64, ProgramHeader};
+use object::{Endianness, ReadCache};
+use ptpipe_decoder::ids::Pid;
+use ptpipe_decoder::sideband::ImageName;
+use rangemap::{RangeMap, RangeSet};
+
+use super::Result;
+use super::output::Output;
+use super::translator::Block;
+use crate::Content;
+use crate::maps::{Maps, Region};
+
+const MAX_INSTRUCTION_LEN: u64 = 15;
+
+#[derive(Debug)]
+struct Image {
+    name: ImageName,
+    content: Source,
+}
+
+#[derive(Debug)]
+enum Source {
+    /// An ELF file, with the offsets of the code, which is all that a recording keeps of it.
+    File(File, Vec<Range<u64>>),
+    Bytes(Vec<u8>),
+}
+
+/// An image at a place in memory.
+#[derive(Clone, Debug)]
+pub struct Placed {
+    image: Rc<Image>,
+    /// An address minus its offset in the image.
+    bias: u64,
+}
+
+impl PartialEq for Placed {
+    fn eq(&self, other: &Self) -> bool {
+        self.bias == other.bias && self.name() == other.name()
+    }
+}
+
+impl Eq for Placed {}
+
+impl Placed {
+    fn new(name: ImageName, content: Source, bias: u64) -> Self {
+        Self { image: Rc::new(Image { name, content }), bias }
+    }
+
+    pub fn name(&self) -> &ImageName {
+        &self.image.name
+    }
+
+    pub fn offset_of(&self, address: u64) -> u64 {
+        address.wrapping_sub(self.bias)
+    }
+
+    fn shows(&self, address: u64, bytes: &[u8]) -> bool {
+        let start = self.offset_of(address);
+        match &self.image.content {
+            Source::Bytes(own) => own[start as usize..].starts_with(bytes),
+            Source::File(file, code) => {
+                let mut own = vec![0; bytes.len()];
+                code.iter().any(|code| code.start <= start && start + own.len() as u64 <= code.end)
+                    && file.read_exact_at(&mut own, start).is_ok()
+                    && own == bytes
+            }
+        }
+    }
+}
+
+/// A mapping that the recording lacks.
+pub type Missing = (Range<u64>, Placed);
+
+#[derive(Debug)]
+pub struct Code {
+    maps: Maps,
+    memory: File,
+    /// The executable regions as they were last read, less what may have changed since.
+    regions: RangeMap<u64, Rc<Region>>,
+    /// The addresses whose file has been looked at.
+    examined: RangeSet<u64>,
+    shown: RangeMap<u64, Placed>,
+    triggers: BTreeSet<u64>,
+}
+
+impl Code {
+    /// The code of `pid`, which has just run exec, or been forked from `parent`.
+    pub fn open(pid: Pid, parent: Option<&Self>) -> io::Result<Self> {
+        let (regions, examined, shown, triggers) = parent.map_or_else(Default::default, |code| {
+            // MADV_DONTFORK leaves regions out, so they are read again.
+            (RangeMap::new(), code.examined.clone(), code.shown.clone(), code.triggers.clone())
+        });
+        let (maps, memory) = (Maps::open(pid)?, File::open(format!("/proc/{pid}/mem"))?);
+        Ok(Self { maps, memory, regions, examined, shown, triggers })
+    }
+
+    pub fn read_u64(&self, address: u64) -> Option<u64> {
+        let mut bytes = [0; 8];
+        self.memory.read_exact_at(&mut bytes, address).ok().map(|()| u64::from_ne_bytes(bytes))
+    }
+
+    /// The mappings at `addresses` may have changed.
+    pub fn forget(&mut self, addresses: Range<u64>) {
+        self.triggers.retain(|trigger| !addresses.contains(trigger));
+        self.regions.remove(addresses.clone());
+        self.examined.remove(addresses);
+    }
+
+    pub fn is_executable(&self, addresses: &Range<u64>) -> bool {
+        self.regions.overlaps(addresses)
+    }
+
+    pub fn take_trigger(&mut self, pc: u64) -> bool {
+        self.triggers.remove(&pc)
+    }
+
+    pub fn has_triggers(&self) -> bool {
+        !self.triggers.is_empty()
+    }
+
+    /// Whether `pc` is no trigger, in a region that has been used and cannot be written.
+    pub fn is_settled(&self, pc: u64) -> bool {
+        self.examined.contains(&pc)
+            && !self.triggers.contains(&pc)
+            && self.regions.get(&pc).is_some_and(|region| !region.mutable)
+    }
+
+    fn region(&mut self, address: u64) -> io::Result<Option<(Range<u64>, Rc<Region>)>> {
+        if !self.regions.contains_key(&address) {
+            let regions = self.maps.executable()?.into_iter();
+            self.regions =
+                regions.map(|region| (region.addresses.clone(), Rc::new(region))).collect();
+        }
+        Ok(self
+            .regions
+            .get_key_value(&address)
+            .map(|(range, region)| (range.clone(), region.clone())))
+    }
+
+    /// The file or the vdso that is mapped at `pc`, if the recording does not show it yet.
+    pub fn examine(
+        &mut self,
+        pc: u64,
+        pid: Pid,
+        output: &mut Output,
+    ) -> io::Result<Option<Missing>> {
+        let Some((addresses, region)) = self.region(pc)?.filter(|_| !self.examined.contains(&pc))
+        else {
+            return Ok(None);
+        };
+        self.examined.insert(addresses.clone());
+        let bias = region.addresses.start.wrapping_sub(region.offset);
+        let placed = if region.path == b"[vdso]" {
+            let mut bytes = vec![0; (region.addresses.end - region.addresses.start) as usize];
+            self.memory.read_exact_at(&mut bytes, region.addresses.start)?;
+            let name = output.image(&region.path, Content::Bytes(&bytes))?;
+            Placed::new(name, Source::Bytes(bytes), region.addresses.start)
+        } else if let Some(file) = region.open(pid)
+            && let Some(code) = code_segments(&file)
+        {
+            let triggers = output.snapshot.into_iter().flat_map(|s| s.trigger_offsets(&file));
+            let triggers = triggers.map(|offset| offset.wrapping_add(bias));
+            self.triggers.extend(triggers.filter(|trigger| addresses.contains(trigger)));
+            let name = output.image(&region.path, Content::File(&file))?;
+            Placed::new(name, Source::File(file, code), bias)
+        } else {
+            return Ok(None);
+        };
+        let shown = self.shown.get_key_value(&addresses.start);
+        let known = shown.is_some_and(|(range, old)| *old == placed && range.end >= addresses.end);
+        Ok((!known).then_some((addresses, placed)))
+    }
+
+    /// The block at `pc`, or `None` if no valid instruction can be fetched there.
+    pub fn block(&mut self, pc: u64) -> Result<Option<Block>> {
+        let Some((addresses, region)) = self.region(pc)? else { return Ok(None) };
+        let limit =
+            self.triggers.range(pc + 1..addresses.end).next().map_or(addresses.end, |at| *at);
+        let decode = |code: &Self, end: u64, mutable| {
+            let mut bytes = vec![0; Block::MAX_LEN.min((end - pc) as usize)];
+            let len = code.memory.read_at(&mut bytes, pc).unwrap_or(0);
+            bytes.truncate(len);
+            Block::decode(pc, bytes, mutable, limit)
+        };
+        let block = decode(self, addresses.end, region.mutable)?;
+        // The first instruction may run on into the next region.
+        if block.is_none()
+            && addresses.end - pc < MAX_INSTRUCTION_LEN
+            && let Some((next_addresses, next)) = self.region(addresses.end)?
+        {
+            return Ok(decode(self, next_addresses.end, region.mutable || next.mutable)?);
+        }
+        Ok(block)
+    }
+
+    /// The addresses at which the recording does not show the bytes of `block`.
+    pub fn differences(&self, block: &Block) -> Vec<Range<u64>> {
+        let all = block.addresses();
+        let agrees = self.shown.overlapping(&all).all(|(range, placed)| {
+            let (start, end) = (range.start.max(all.start), range.end.min(all.end));
+            placed.shows(
+                start,
+                &block.bytes[(start - all.start) as usize..(end - all.start) as usize],
+            )
+        });
+        if agrees { self.shown.gaps(&all).collect() } else { vec![all] }
+    }
+
+    /// Makes an image of the bytes of `block` at `addresses`.
+    pub fn generated(
+        block: &Block,
+        addresses: Range<u64>,
+        output: &mut Output,
+    ) -> io::Result<Missing> {
+        let within =
+            (addresses.start - block.start) as usize..(addresses.end - block.start) as usize;
+        let bytes = block.bytes[within].to_vec();
+        let placed =
+            Placed::new(output.generated_image(&bytes)?, Source::Bytes(bytes), addresses.start);
+        Ok((addresses, placed))
+    }
+
+    /// Whether the recording shows anything at `addresses`.
+    pub fn is_shown(&self, addresses: &Range<u64>) -> bool {
+        self.shown.overlaps(addresses)
+    }
+
+    pub fn show(&mut self, (addresses, placed): Missing) {
+        self.shown.insert(addresses, placed);
+    }
+}
+
+fn code_segments(file: &File) -> Option<Vec<Range<u64>>> {
+    let cache = ReadCache::new(file);
+    let elf = ElfFile64::<Endianness, _>::parse(&cache).ok()?;
+    let endian = elf.endian();
+    let code = elf
+        .elf_program_headers()
+        .iter()
+        .filter(|header| header.p_type(endian) == PT_LOAD && header.p_flags(endian).contains(PF_X));
+    Some(
+        code.map(|header| header.file_range(endian))
+            .map(|(at, len)| at..at.saturating_add(len))
+            .collect(),
+    )
+}

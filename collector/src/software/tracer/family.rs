@@ -1,0 +1,165 @@
+//! Threads and processes beginning and ending.
+
+use ptpipe_decoder::clock::Tsc;
+use ptpipe_decoder::ids;
+use ptpipe_decoder::sideband::Change;
+
+use super::space::Space;
+use super::syscalls::Awaited;
+use super::thread::Thread;
+use super::{SpaceId, Stranger, Tracer};
+use crate::machine::now;
+use crate::software::linux::{Event, GADGET, Injector, Tracee};
+use crate::software::output::Outlet;
+use crate::software::{Result, Unsupported};
+
+/// The code segment of 64-bit programs.
+const USER_CS: u64 = 0x33;
+
+impl Tracer<'_> {
+    /// `tracee` is at the event of an exec, for which it has taken over the id of its process.
+    pub(super) fn exec(&mut self, tracee: Tracee) -> Result<()> {
+        let id = ids::Thread::new(tracee.0, tracee.0);
+        let former = tracee.related()?;
+        let outlet = if former == tracee {
+            self.remove(tracee)
+        } else {
+            self.end(tracee);
+            self.end(former);
+            None
+        };
+        self.strangers.insert(tracee, Stranger::Dying);
+        let mut outlet = outlet.unwrap_or_else(|| self.context.output.open(id));
+        outlet.trace.interrupt();
+        outlet.trace.seal(Tsc::MIN);
+
+        let prepared = (|| {
+            let mut injector = Injector { tracee, gadget: 0, events: &mut self.context.events };
+            injector.run_to_syscall()?;
+            let registers = tracee.registers()?;
+            // The stack of an x32 program is as low as that of an i386 one.
+            if registers.cs != USER_CS || registers.rsp >> 32 == 0 {
+                return Err(Unsupported::Bits32.into());
+            }
+            injector.gadget = registers.rip & !7;
+            let code = tracee.swap(injector.gadget, GADGET).map_err(|error| {
+                match error.raw_os_error() {
+                    Some(libc::EIO) => Unsupported::Hidden.into(),
+                    _ => crate::software::Error::System(error),
+                }
+            })?;
+            let mut space = Space::create(&mut injector, None)?;
+            let log = space.arena.allocate(&mut injector)?;
+            tracee.swap(injector.gadget, code)?;
+            Ok((space, log, registers))
+        })();
+        let (space, log, registers) = match prepared {
+            Ok(prepared) => prepared,
+            Err(error) => {
+                self.context.output.close(outlet);
+                return Err(error);
+            }
+        };
+        let time = outlet.trace.advance(now());
+        self.context.output.sideband(time, Change::Exec(id.pid));
+        let home = self.add_space(space);
+        self.start(Thread::new(id, log, outlet, registers), home, time)
+    }
+
+    /// `parent` is at the event of a clone.
+    pub(super) fn clone(&mut self, parent: Tracee, home: SpaceId) -> Result<()> {
+        let child = parent.related()?;
+        let space = self.spaces.get_mut(&home).expect("it has a thread");
+        let (thread, cache) = space.thread(parent);
+        thread.drain(cache, &mut self.context)?;
+        let (parent_id, (_, pc), gadget) =
+            (thread.id, thread.outlet.trace.syscall(), cache.runtime.gadget);
+        let Some(Awaited::Clone(flags)) = thread.awaited.take() else {
+            return Ok(parent.resume()?);
+        };
+        // The child is adopted even if the parent has been killed.
+        _ = parent.resume();
+
+        if self.strangers.get(&child) != Some(&Stranger::Unborn) {
+            self.context.events.take(child)?;
+        }
+        self.strangers.insert(child, Stranger::Dying);
+        let mut registers = child.registers()?;
+        (registers.rip, registers.rcx) = (pc, pc);
+        let mut injector = Injector { tracee: child, gadget, events: &mut self.context.events };
+        let (log, home) = if flags & libc::CLONE_VM as u64 != 0 {
+            (space.arena.allocate(&mut injector)?, home)
+        } else {
+            let mut space = Space::create(&mut injector, Some(space))?;
+            (space.arena.allocate(&mut injector)?, self.add_space(space))
+        };
+        let pid = if flags & libc::CLONE_THREAD as u64 != 0 { parent_id.pid.0 } else { child.0 };
+        let id = ids::Thread::new(pid, child.0);
+        let time = now();
+        self.context.output.sideband(time, Change::Fork { parent: parent_id, child: id });
+        self.start(Thread::new(id, log, self.context.output.open(id), registers), home, time)
+    }
+
+    fn add_space(&mut self, space: Space) -> SpaceId {
+        self.last_space += 1;
+        self.spaces.insert(self.last_space, space);
+        self.last_space
+    }
+
+    fn start(&mut self, mut thread: Thread, home: SpaceId, time: Tsc) -> Result<()> {
+        let tracee = thread.tracee();
+        thread.update_name(time, &mut self.context);
+        self.strangers.remove(&tracee);
+        self.homes.insert(tracee, home);
+        let space = self.spaces.get_mut(&home).expect("it was just used");
+        // A fresh pause tells whether job control has stopped the process meanwhile.
+        space.threads.entry(tracee).insert_entry(thread).get_mut().deliver(0)
+    }
+
+    /// `tracee` will run no more code.
+    pub(super) fn exiting(&mut self, tracee: Tracee, home: SpaceId) -> Result<()> {
+        let (thread, cache) = self.spaces.get_mut(&home).expect("it has a thread").thread(tracee);
+        thread.update_name(now(), &mut self.context);
+        let left = thread.leave(cache, &mut self.context);
+        self.end(tracee);
+        self.strangers.insert(tracee, Stranger::Dying);
+        tracee.resume()?;
+        left.map(drop)
+    }
+
+    /// Ends the trace of `tracee`, if it has one.
+    pub(super) fn end(&mut self, tracee: Tracee) {
+        let id = self.homes.get(&tracee).map(|home| self.spaces[home].threads[&tracee].id);
+        if let Some((id, outlet)) = id.zip(self.remove(tracee)) {
+            self.context.output.close(outlet);
+            self.context.output.sideband(now(), Change::Exit(id));
+        }
+    }
+
+    /// Takes `tracee` out of its address space, with all that it has logged.
+    fn remove(&mut self, tracee: Tracee) -> Option<Outlet> {
+        let home = self.homes.remove(&tracee)?;
+        let space = self.spaces.get_mut(&home)?;
+        let mut thread = space.threads.remove(&tracee)?;
+        let drained = thread.drain(&space.cache, &mut self.context);
+        space.arena.release(thread.log);
+        if space.threads.is_empty() {
+            self.spaces.remove(&home);
+        }
+        if let Err(error) = drained {
+            self.fail(error);
+        }
+        Some(thread.outlet)
+    }
+
+    /// An event of a thread that has no trace.
+    pub(super) fn stranger(&mut self, tracee: Tracee, event: Event) -> Result<()> {
+        let known = self.strangers.contains_key(&tracee);
+        if !known && matches!(event, Event::Paused | Event::GroupStop) {
+            self.strangers.insert(tracee, Stranger::Unborn);
+            return Ok(());
+        }
+        self.strangers.insert(tracee, Stranger::Dying);
+        Ok(tracee.resume()?)
+    }
+}

@@ -1,0 +1,74 @@
+//! The program's system calls that concern the recorder.
+
+use std::ops::Range;
+
+use super::space::Space;
+use crate::software::linux::{ARCH_GS, Registers, Tracee};
+use crate::software::{Result, Unsupported};
+
+/// What a thread's next stop in its present system call is for.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Awaited {
+    /// The mappings at these addresses will have changed.
+    Remap(Vec<Range<u64>>),
+    /// The thread will have the registers of a signal frame.
+    Sigreturn,
+    /// It will have made a child with these flags, unless the call fails.
+    Clone(u64),
+}
+
+/// Acts on a system call that the filter reported, and lets it run.
+pub fn begin(space: &mut Space, tracee: Tracee, r: &Registers) -> Result<()> {
+    let pages =
+        |start: u64, len: u64| start..start.saturating_add(len).saturating_add(4095) & !4095;
+    let awaited = match r.orig_rax as i64 {
+        libc::SYS_rt_sigreturn => Some(Awaited::Sigreturn),
+        libc::SYS_mmap | libc::SYS_mprotect | libc::SYS_pkey_mprotect => {
+            remap(space, vec![pages(r.rdi, r.rsi)], true)?
+        }
+        libc::SYS_munmap | libc::SYS_madvise => remap(space, vec![pages(r.rdi, r.rsi)], false)?,
+        libc::SYS_mremap => {
+            let new = (r.r10 & libc::MREMAP_FIXED as u64 != 0).then(|| pages(r.r8, r.rdx));
+            remap(space, [pages(r.rdi, r.rsi)].into_iter().chain(new).collect(), false)?
+        }
+        // The call does not tell the segment's size.
+        libc::SYS_shmat => Some(Awaited::Remap(vec![pages(r.rsi, u64::MAX)])),
+        libc::SYS_shmdt => Some(Awaited::Remap(vec![pages(r.rdi, u64::MAX)])),
+        libc::SYS_fork => clone(0)?,
+        libc::SYS_vfork => clone(libc::CLONE_VM as u64)?,
+        libc::SYS_clone => clone(r.rdi)?,
+        libc::SYS_clone3 => clone(space.code.read_u64(r.rdi).unwrap_or(0))?,
+        libc::SYS_ptrace => return Err(Unsupported::Ptrace.into()),
+        libc::SYS_arch_prctl if ARCH_GS.contains(&(r.rdi as u32)) => {
+            return Err(Unsupported::Gs.into());
+        }
+        libc::SYS_prctl
+            if (r.rdi, r.rsi) != (libc::PR_SET_TSC as u64, libc::PR_TSC_ENABLE as u64) =>
+        {
+            return Err(Unsupported::Interception.into());
+        }
+        _ => None,
+    };
+    let to_the_end = matches!(awaited, Some(Awaited::Remap(_) | Awaited::Sigreturn));
+    space.thread(tracee).0.awaited = awaited;
+    Ok(if to_the_end { tracee.resume_to_syscall() } else { tracee.resume() }?)
+}
+
+/// Other threads may translate the old code until the call has ended, so it is forgotten then.
+/// A call that cannot make code, and touches none, needs no second stop.
+fn remap(space: &Space, mut ranges: Vec<Range<u64>>, makes_code: bool) -> Result<Option<Awaited>> {
+    let arena = space.arena.addresses();
+    ranges.retain(|range| !range.is_empty());
+    if ranges.iter().any(|range| range.start < arena.end && arena.start < range.end) {
+        return Err(Unsupported::Overwrite.into());
+    }
+    ranges.retain(|range| makes_code || space.code.is_executable(range));
+    Ok((!ranges.is_empty()).then_some(Awaited::Remap(ranges)))
+}
+
+fn clone(flags: u64) -> Result<Option<Awaited>> {
+    if flags & libc::CLONE_UNTRACED as u64 != 0 {
+        return Err(Unsupported::Ptrace.into());
+    }
+    Ok(Some(Awaited::Clone(flags)))
+}
