@@ -1,1 +1,46 @@
-//! Inputs for the benchmarks.
+//! What the benchmarks share.
+
+use ptpipe::decode::Counter;
+use ptpipe::image::Images;
+use ptpipe::report::Profile;
+use ptpipe_decoder::code::Memory;
+use ptpipe_decoder::flow::{Counts, Decoder, Mark, Place, Sink, StepCache, StepId};
+
+/// Decodes on this thread to the exact profile, and returns it with the number of instructions.
+pub fn profile(
+    decoder: &mut Decoder,
+    trace: &[u8],
+    code: &dyn Memory,
+    images: &Images,
+) -> (Profile, u64) {
+    let mut sink = Profiler {
+        counts: Counts::default(),
+        profile: Profile::default(),
+        instructions: 0,
+        images,
+    };
+    decoder.decode(trace, code, &mut sink);
+    sink.forget(decoder.cache());
+    (sink.profile, sink.instructions)
+}
+
+struct Profiler<'a> {
+    counts: Counts,
+    profile: Profile,
+    instructions: u64,
+    images: &'a Images,
+}
+
+impl Sink for Profiler<'_> {
+    fn steps(&mut self, _: Place, steps: &[StepId], cache: &StepCache) {
+        self.instructions += self.counts.add(steps, cache).instructions;
+    }
+
+    fn mark(&mut self, _: Place, _: Mark) {}
+
+    fn forget(&mut self, cache: &StepCache) {
+        self.counts
+            .take(cache)
+            .for_each(|(step, times)| self.profile.count(step, times, cache, self.images));
+    }
+}

@@ -5,7 +5,7 @@ use std::sync::LazyLock;
 use memchr::memmem::Finder;
 use minicbor::{Decode, Encode};
 
-use crate::packet::{PSB, Packet, PacketError, PacketErrorKind, Packets};
+use crate::packet::{PSB, Packet, PacketErrorKind, Parser, padding};
 
 static FINDER: LazyLock<Finder<'static>> = LazyLock::new(|| Finder::new(&PSB));
 
@@ -60,20 +60,28 @@ impl Status {
     /// Reads the status from `block`, which starts with a PSB.
     pub fn parse(block: &[u8]) -> Self {
         let mut status = Self::default();
-        for packet in Packets::new(block.get(PSB.len()..).unwrap_or_default(), 0) {
-            match packet {
-                Ok((_, Packet::Tsc(tsc))) => status.tsc = Some(tsc),
-                Ok((_, Packet::Fup(ip))) => {
-                    status.position = ip.resolve(0).map_or(Position::Unknown, Position::At);
+        let (mut parser, mut rest) =
+            (Parser::default(), block.get(PSB.len()..).unwrap_or_default());
+        loop {
+            rest = &rest[padding(rest)..];
+            let (packet, len) = match parser.parse(rest) {
+                Ok(parsed) => parsed,
+                Err(error) => {
+                    return Self { cut_short: error == PacketErrorKind::Truncated, ..status };
                 }
-                Ok((_, Packet::PsbEnd)) if status.position == Position::Unknown => {
+            };
+            match packet {
+                Packet::Tsc(tsc) => status.tsc = Some(tsc),
+                Packet::Fup(ip) => {
+                    status.position = ip.resolve(0).map_or(Position::Unknown, Position::At)
+                }
+                Packet::PsbEnd if status.position == Position::Unknown => {
                     return Self { position: Position::Off, ..status };
                 }
-                Ok((_, packet)) if packet.is_status() => {}
-                Err(PacketError { kind: PacketErrorKind::Truncated, .. }) => break,
+                _ if packet.is_status() => {}
                 _ => return status,
             }
+            rest = &rest[len..];
         }
-        Self { cut_short: true, ..status }
     }
 }

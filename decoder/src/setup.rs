@@ -41,6 +41,16 @@ pub struct Setup {
     pub targets: Option<Vec<Pid>>,
 }
 
+impl Setup {
+    /// The bit of [`Setup::config`] that turns return compression off: perf's `noretcomp`.
+    pub const NO_RETURN_COMPRESSION: u64 = 1 << 11;
+
+    /// Whether returns may be compressed. Decoding is faster if they are known not to be.
+    pub fn compresses_returns(&self) -> bool {
+        self.config.is_none_or(|config| config & Self::NO_RETURN_COMPRESSION == 0)
+    }
+}
+
 /// A range of code that an address filter let through.
 #[derive(Clone, Debug, PartialEq, Eq, Encode, Decode)]
 pub struct Filter {

@@ -11,10 +11,14 @@ use super::program::{Known, Program, Reader, RegionId, bytes_from};
 use super::step::{Effect, Fault, Phase, Rules, State, step};
 use super::transitions::{
     MAX_PUSHES, NEEDS_ATTENTION, NEEDS_NOTHING, NeedsId, StateId, Transition, Transitions,
+    scramble, unscramble,
 };
 use super::{Pause, Span, Transfer};
 use crate::code::{Memory, Origin};
 use crate::lexer::{Symbol, Token};
+
+/// Keeps the bits of return entries from cancelling those of states in a hash.
+const RETURN_ROTATION: u32 = 14;
 
 /// The index of a step in its cache.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
@@ -22,9 +26,18 @@ use crate::lexer::{Symbol, Token};
 pub struct StepId(pub(super) u32);
 
 impl StepId {
+    /// A step that does nothing.
+    pub(super) const EMPTY: Self = Self(0);
+    /// An id is its index times this, since x86 can scale an index by no more than 8.
+    pub(super) const STRIDE: usize = 4;
+
+    pub(super) fn at(index: usize) -> Self {
+        Self((index * Self::STRIDE) as u32)
+    }
+
     /// A number below [`StepCache::len`], for tables of one's own.
     pub fn index(self) -> usize {
-        self.0 as usize
+        self.0 as usize / Self::STRIDE
     }
 }
 
@@ -146,29 +159,28 @@ impl StepCache {
     }
 
     pub(super) fn state(&self, id: StateId) -> State {
-        self.states[id.0 as usize >> 1]
+        self.states[unscramble(id.0) >> 1]
     }
 
     pub(super) fn state_id(&mut self, state: State, region: RegionId) -> StateId {
         *self.state_ids.entry((state, region)).or_insert_with(|| {
             self.states.push(state);
-            StateId(
-                (self.states.len() as u32 - 1) << 1
-                    | u32::from(state.phase != Phase::AwaitingReturn),
-            )
+            StateId(scramble(
+                (self.states.len() - 1) << 1 | usize::from(state.phase != Phase::AwaitingReturn),
+            ))
         })
     }
 
     /// The address that a return-stack entry stands for.
     pub(super) fn return_address(&self, entry: u32) -> Option<u64> {
-        (entry != 0).then(|| self.returns[entry as usize >> Token::KIND_BITS])
+        (entry != 0).then(|| self.returns[unscramble(entry.rotate_left(RETURN_ROTATION))])
     }
 
-    /// The return-stack entry for `address`. It is a token too, of kind 0.
+    /// The return-stack entry for `address`. It serves as a token too.
     pub(super) fn return_entry(&mut self, address: u64) -> u32 {
         *self.return_ids.entry(address).or_insert_with(|| {
             self.returns.push(address);
-            (self.returns.len() as u32 - 1) << Token::KIND_BITS
+            scramble(self.returns.len() - 1).rotate_right(RETURN_ROTATION)
         })
     }
 
@@ -218,8 +230,7 @@ impl StepCache {
             next,
             pushes: [0; MAX_PUSHES],
             needs,
-            pop: effect.pop,
-            pushed: 0,
+            growth: -i16::from(effect.pop),
         };
         let entries = effect.pushes.iter().map(|&address| self.return_entry(address));
         let mut extras = None;
@@ -227,7 +238,7 @@ impl StepCache {
             transition.needs = NEEDS_ATTENTION;
             extras = Some(Extras { pushes: entries.collect(), gap: effect.gap });
         } else {
-            transition.pushed = entries.len() as u8;
+            transition.growth += entries.len() as i16;
             transition.pushes.iter_mut().zip(entries).for_each(|(slot, entry)| *slot = entry);
         }
         let id = self.transitions.insert(transition);

@@ -41,9 +41,9 @@ impl std::ops::AddAssign for Tally {
 impl Counts {
     /// Counts `steps`, and returns what they add up to.
     pub fn add(&mut self, steps: &[StepId], cache: &StepCache) -> Tally {
-        let known = self.counters.len() as u32;
-        self.counters.extend((known..cache.len() as u32).map(|id| {
-            let step = cache.step(StepId(id));
+        let known = self.counters.len();
+        self.counters.extend((known..cache.len()).map(|id| {
+            let step = cache.step(StepId::at(id));
             let pause = match step.pause {
                 None => 0,
                 Some(Pause::Hardware) => 1,
@@ -55,11 +55,11 @@ impl Counts {
         let mut tally = Tally::default();
         for steps in steps.chunks(PAUSE_MASK as usize) {
             let mut sum = 0;
-            for step in steps {
+            each(steps, |step| {
                 let counter = &mut counters[step.index()];
                 counter.count += 1;
                 sum += counter.weight;
-            }
+            });
             tally += Tally {
                 instructions: sum >> (2 * PAUSE_BITS),
                 hardware_pauses: sum & PAUSE_MASK,
@@ -77,6 +77,14 @@ impl Counts {
         let counters = (0..).zip(std::mem::take(&mut self.counters));
         counters
             .filter(|(_, counter)| counter.count > 0)
-            .map(|(id, counter)| (cache.step(StepId(id)), counter.count))
+            .map(|(id, counter)| (cache.step(StepId::at(id)), counter.count))
     }
+}
+
+/// Visits each step, in an unrolled loop.
+#[inline(always)]
+pub(super) fn each(steps: &[StepId], mut visit: impl FnMut(StepId)) {
+    let (groups, rest) = steps.as_chunks::<8>();
+    groups.iter().for_each(|&group| group.into_iter().for_each(&mut visit));
+    rest.iter().copied().for_each(visit);
 }

@@ -61,7 +61,11 @@ impl Decoder {
         let mut met: Box<Met> = vec![0; size_of::<Met>()].try_into().expect("the length is right");
         met[usize::from(NEEDS_NOTHING)] = u8::MAX;
         Self {
-            rules: Rules { quirks: Quirks::of(setup), filters: setup.filters.clone() },
+            rules: Rules {
+                quirks: Quirks::of(setup),
+                compresses_returns: setup.compresses_returns(),
+                filters: setup.filters.clone(),
+            },
             clock: setup.clock,
             cache: StepCache::default(),
             cache_cap: Self::DEFAULT_CACHE_CAP,
@@ -118,7 +122,12 @@ impl Decoder {
                 self.send_all(sink);
             }
             let Self { lanes, cache, met, tapes, .. } = self;
-            let (round, stuck) = lockstep::run(lanes, &cache.transitions, met, tapes, self.round);
+            let run = if self.rules.compresses_returns {
+                lockstep::run::<true>
+            } else {
+                lockstep::run::<false>
+            };
+            let (round, stuck) = run(lanes, &cache.transitions, met, tapes, self.round);
             self.round = round;
             let Some(index) = stuck else { continue };
             let lane = &self.lanes[index];
@@ -226,7 +235,8 @@ impl Decoder {
         let memory = block.segments[lane.place.segment].memory;
         let id = self.cache.resolve((lane.state, token), &self.rules, memory, &mut lane.known);
         let transition = self.cache.transitions.all()[id.index()];
-        if transition.pop {
+        let pop = transition.growth < 0 || !lane.state.takes_token();
+        if pop {
             lane.stack.pop();
         }
         if transition.needs == NEEDS_ATTENTION {
@@ -237,9 +247,8 @@ impl Decoder {
             *met |= 1 << index;
             lane.met.push(transition.needs);
         }
-        transition.pushes[..transition.pushed.into()]
-            .iter()
-            .for_each(|&entry| lane.stack.push(entry));
+        let pushes = &transition.pushes[..(transition.growth + i16::from(pop)) as usize];
+        pushes.iter().for_each(|&entry| lane.stack.push(entry));
         lane.token += usize::from(lane.state.takes_token());
         lane.state = transition.next;
         // The lane missed the last round, so its place on the tape is free unless it was sent.

@@ -67,13 +67,13 @@ impl Sink for Edges<'_> {
     fn steps(&mut self, _: Place, steps: &[StepId], cache: &StepCache) {
         self.counts.resize(cache.len(), 0);
         let counts = self.counts.as_mut_slice();
-        for &step in steps {
+        super::counts::each(steps, |step| {
             let count = &mut counts[step.index()];
             if *count == 0 {
                 self.touched.push(step);
             }
             *count += 1;
-        }
+        });
     }
 
     fn mark(&mut self, _: Place, mark: Mark) {

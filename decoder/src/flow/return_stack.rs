@@ -51,6 +51,12 @@ impl ReturnStack {
         self.slots[self.top - DEPTH] = 0;
     }
 
+    /// Takes the top that the lockstep loop left. That loop drops old entries one step late.
+    pub fn settle(&mut self, top: usize) {
+        self.top = top;
+        self.slots[top + 1 - DEPTH - STORE..][..STORE].fill(0);
+    }
+
     /// Makes sure that `ROUNDS` steps of any kind stay within the slots.
     #[inline]
     pub fn make_room(&mut self) {

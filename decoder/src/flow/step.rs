@@ -69,6 +69,7 @@ impl State {
 #[derive(Clone, Debug)]
 pub struct Rules {
     pub quirks: Quirks,
+    pub compresses_returns: bool,
     pub filters: Vec<Filter>,
 }
 
@@ -113,6 +114,10 @@ pub fn step(
                 walk.recover(symbol);
             }
         }
+    }
+    if !rules.compresses_returns {
+        walk.effect.pop = false;
+        walk.effect.pushes.clear();
     }
     walk.state
 }
@@ -254,8 +259,10 @@ impl Walk<'_, '_> {
                 (Exit::Conditional(_), false) => {
                     self.leave(&block, Transfer::NotTaken, Some(block.span.end()));
                 }
-                (_, false) => return Err(self.mismatch(&block)),
-                (_, true) => match self.effect.pushes.pop() {
+                (_, taken) if !taken || !self.rules.compresses_returns => {
+                    return Err(self.mismatch(&block));
+                }
+                _ => match self.effect.pushes.pop() {
                     Some(address) => self.leave(&block, Transfer::Return, Some(address)),
                     None => {
                         self.state.phase = Phase::AwaitingReturn;

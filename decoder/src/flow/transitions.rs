@@ -3,6 +3,20 @@
 use super::StepId;
 use crate::lexer::Token;
 
+/// A number as an id whose low bits are a hash, and tell apart all numbers that fit them. The
+/// lowest bit stays, and so does zero.
+pub fn scramble(number: usize) -> u32 {
+    (number as u32).wrapping_mul(SCRAMBLE)
+}
+
+pub fn unscramble(id: u32) -> usize {
+    id.wrapping_mul(UNSCRAMBLE) as usize
+}
+
+const SCRAMBLE: u32 = 0x9e37_79b1;
+const UNSCRAMBLE: u32 = 0x0e8b_2f51;
+const _: () = assert!(SCRAMBLE.wrapping_mul(UNSCRAMBLE) == 1);
+
 /// An interned state. The low bit is set if it takes a token next, and clear if a return address.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[repr(transparent)]
@@ -36,23 +50,25 @@ pub struct Transition {
     pub next: StateId,
     pub pushes: [u32; MAX_PUSHES],
     pub needs: NeedsId,
-    pub pop: bool,
-    pub pushed: u8,
+    /// What is added to the depth of the return stack. A state that takes a return address has
+    /// popped it before the pushes. Any other pops only if it pushes nothing.
+    pub growth: i16,
 }
 
-/// Transitions by step id, and an open-addressed index of them.
+/// Transitions by step, and a hash table of them with a chain for each slot.
 ///
-/// The lockstep loop only looks at a key's home slot. The index is sparse, and `find` moves what it
-/// finds to the home slot, so that is nearly always enough.
+/// The lockstep loop only looks at the head of a chain. The table is sparse, and `find` moves what
+/// it finds to the head, so that is nearly always enough.
 #[derive(Debug)]
 pub struct Transitions {
-    /// The first never matches, and stands for an empty slot.
+    /// The first never matches, and ends each chain.
     all: Vec<Transition>,
-    slots: Vec<u32>,
-    shift: u32,
+    /// The next in each one's chain.
+    links: Vec<StepId>,
+    heads: Vec<StepId>,
 }
 
-/// The fewest slots for each transition.
+/// The fewest slots for each transition, and for each state.
 const SPARSENESS: usize = 8;
 /// The most steps kept for one key, each for other code. Rewritten code would else pile them up.
 const MAX_VARIANTS: usize = 4;
@@ -65,21 +81,23 @@ impl Default for Transitions {
             next: StateId::IDLE,
             pushes: [0; MAX_PUSHES],
             needs: NEEDS_NOTHING,
-            pop: false,
-            pushed: 0,
+            growth: 0,
         };
-        let empty = Transition { token: Token::END, ..idle };
-        let mut table = Self { all: vec![empty, idle], slots: Vec::new(), shift: 0 };
-        table.reindex(1 << 14);
+        let all = vec![Transition { needs: NEEDS_ATTENTION, ..idle }];
+        let mut table =
+            Self { all, links: vec![StepId::EMPTY], heads: vec![StepId::EMPTY; 1 << 15] };
+        table.insert(idle);
         table
     }
 }
 
-/// The home slot of a key, in a table of `2^(64 - shift)` slots.
+/// The slot of a key, in a table of `mask + 1` slots.
+///
+/// There are more slots than state ids, so one token puts each state in another slot, and what is
+/// found in the right slot with the right token has the right state.
 #[inline(always)]
-pub fn home(state: StateId, token: Token, shift: u32) -> usize {
-    let key = token.0 ^ u64::from(state.0) << 36;
-    (key.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> shift) as usize
+pub fn slot(state: StateId, token: Token, mask: u32) -> usize {
+    ((token.0 as u32 ^ state.0) & mask) as usize
 }
 
 impl Transitions {
@@ -87,9 +105,9 @@ impl Transitions {
         &self.all
     }
 
-    /// The slots, each an index into `all`, and the shift for `home`.
-    pub fn index(&self) -> (&[u32], u32) {
-        (&self.slots, self.shift)
+    /// The head of each slot's chain. Their number is a power of two.
+    pub fn heads(&self) -> &[StepId] {
+        &self.heads
     }
 
     /// The step for this key that `holds`.
@@ -99,54 +117,45 @@ impl Transitions {
         token: Token,
         mut holds: impl FnMut(StepId) -> bool,
     ) -> Option<StepId> {
-        let slot = self.variants(state, token).find(|&slot| holds(StepId(self.slots[slot])))?;
-        Some(self.promote(slot))
+        let slot = slot(state, token, self.heads.len() as u32 - 1);
+        let (mut before, mut id, mut variants) = (None::<StepId>, self.heads[slot], 0);
+        while id != StepId::EMPTY {
+            let next = self.links[id.index()];
+            if self.all[id.index()].token == token {
+                let found = holds(id);
+                variants += 1;
+                if let Some(before) = before.filter(|_| found || variants >= MAX_VARIANTS) {
+                    self.links[before.index()] = next;
+                    if !found {
+                        id = next;
+                        continue;
+                    }
+                    self.links[id.index()] = std::mem::replace(&mut self.heads[slot], id);
+                }
+                if found {
+                    return Some(id);
+                }
+            }
+            (before, id) = (Some(id), next);
+        }
+        None
     }
 
+    /// Each transition may bring one new state, which has two ids.
     pub fn insert(&mut self, transition: Transition) -> StepId {
-        assert!(usize::from(transition.pushed) <= MAX_PUSHES);
-        if self.all.len() * SPARSENESS > self.slots.len() {
-            self.reindex(self.slots.len() * 4);
-        }
+        assert!((-1..=MAX_PUSHES as i16).contains(&transition.growth));
         self.all.push(transition);
-        self.place(self.all.len() - 1)
-    }
-
-    fn place(&mut self, id: usize) -> StepId {
-        let Transition { state, token, .. } = self.all[id];
-        let stale = self.variants(state, token).nth(MAX_VARIANTS - 1);
-        let slot = stale.or_else(|| self.probe(state, token).find(|&slot| self.slots[slot] == 0));
-        let slot = slot.expect("the index is never full");
-        self.slots[slot] = id as u32;
-        self.promote(slot)
-    }
-
-    /// Swaps a slot with its home. Both lie in one run of full slots, so probing still finds both.
-    fn promote(&mut self, slot: usize) -> StepId {
-        let id = self.slots[slot];
-        let Transition { state, token, .. } = self.all[id as usize];
-        self.slots.swap(slot, home(state, token, self.shift));
-        StepId(id)
-    }
-
-    fn probe(&self, state: StateId, token: Token) -> impl Iterator<Item = usize> + use<> {
-        let mask = self.slots.len() - 1;
-        (home(state, token, self.shift)..).map(move |slot| slot & mask)
-    }
-
-    /// The slots that have this key.
-    fn variants(&self, state: StateId, token: Token) -> impl Iterator<Item = usize> {
-        self.probe(state, token).take_while(|&slot| self.slots[slot] != 0).filter(move |&slot| {
-            let transition = &self.all[self.slots[slot] as usize];
-            (transition.state, transition.token) == (state, token)
-        })
-    }
-
-    fn reindex(&mut self, slots: usize) {
-        self.slots = vec![0; slots];
-        self.shift = u64::BITS - slots.ilog2();
-        for id in 1..self.all.len() {
-            self.place(id);
+        self.links.push(StepId::EMPTY);
+        let mut unlinked = self.all.len() - 1..self.all.len();
+        if self.all.len() * SPARSENESS > self.heads.len() {
+            self.heads = vec![StepId::EMPTY; self.heads.len() * 4];
+            unlinked.start = 1;
         }
+        for index in unlinked {
+            let Transition { state, token, .. } = self.all[index];
+            let slot = slot(state, token, self.heads.len() as u32 - 1);
+            self.links[index] = std::mem::replace(&mut self.heads[slot], StepId::at(index));
+        }
+        StepId::at(self.all.len() - 1)
     }
 }

@@ -65,9 +65,9 @@ pub fn find(
 
 #[target_feature(enable = "avx2,bmi1")]
 fn search(bytes: &[u8], from: usize, limit: usize, nibbles: &Nibbles, out: &mut [u16]) -> Found {
-    let places = both(&std::array::from_fn(|i| FIRST + i as u8));
-    let hop_if =
-        [0, 1, 2, 3].map(|bit| both(&std::array::from_fn(|i| (i >> bit & 1) as u8 * 0xff)));
+    let indices = both(&[0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15]);
+    let places = _mm256_add_epi8(indices, splat(FIRST));
+
     let (mut base, mut count) = (from, 0);
     let mut entry = splat(FIRST);
     let mut next = from;
@@ -96,7 +96,8 @@ fn search(bytes: &[u8], from: usize, limit: usize, nibbles: &Nibbles, out: &mut 
 
         // Byte `n` of each half hops `n` times, which lists the half's wanted packets in order.
         let mut starts = hop(wanted, _mm256_blend_epi32::<0xf0>(entry, high_entry));
-        for (table, mask) in hops.into_iter().zip(hop_if) {
+        for (table, bit) in hops.into_iter().zip([1, 2, 4, 8]) {
+            let mask = _mm256_cmpeq_epi8(_mm256_and_si256(indices, splat(bit)), splat(bit));
             let hopped = _mm256_and_si256(_mm256_shuffle_epi8(table, starts), mask);
             starts = _mm256_max_epu8(starts, hopped);
         }

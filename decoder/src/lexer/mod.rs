@@ -19,8 +19,8 @@ pub use table::Wanted;
 use crate::clock::Clock;
 use crate::cpu::Quirks;
 use crate::flow::Event;
-use crate::packet::{Ip, Packet, PacketErrorKind, Parser, Tnt};
-use table::TABLE;
+use crate::packet::{Ip, Packet, PacketErrorKind, Parser, Tnt, padding};
+use table::{Recipe, TABLE};
 
 const OVF: [u8; 2] = [0x02, 0xf3];
 /// More events than any CPU reports at one place.
@@ -143,6 +143,7 @@ impl Lexer {
         let offset = self.position;
         let bytes = &block[offset..];
         self.position += match self.parser.parse(bytes) {
+            Ok((Packet::Pad, _)) => padding(&bytes[..bytes.len().min(BATCH_BYTES)]),
             Ok((Packet::Cyc(_), 2)) if self.quirks.skd007 && bytes[1..].starts_with(&OVF) => 1,
             Ok((packet, len)) => {
                 self.packet(packet, offset, batch);
@@ -166,7 +167,6 @@ impl Lexer {
 
     fn packet(&mut self, packet: Packet, offset: usize, batch: &mut Batch) {
         match (self.expect, packet) {
-            (_, Packet::Pad) => {}
             (_, Packet::Psb) => {
                 self.release(None, offset, batch);
                 (self.expect, self.last_ip, self.overflowed) = (Expect::Status(None), 0, false);
@@ -330,18 +330,29 @@ fn ip_symbol(packet: &Packet, ip: Option<u64>) -> Symbol {
 }
 
 /// Writes the token of the common packet at each offset. Returns the new last IP.
+#[inline(never)]
 fn tokenize(bytes: &[u8], offsets: &[u16], tokens: &mut [Token], last_ip: u64) -> u64 {
-    let recipes = &TABLE.recipes;
-    let mut last = last_ip << Token::KIND_BITS;
-    for (&offset, token) in offsets.iter().zip(tokens) {
+    let Recipe { keep, take, select, constant } = &TABLE.recipes;
+    let Some(last_load) = bytes.len().checked_sub(boundaries::LOAD) else { return last_ip };
+    let mut last = Token::pack(last_ip);
+    let mut token = |offset: u16| {
+        assert!(usize::from(offset) <= last_load);
+        // SAFETY: that leaves `LOAD` bytes from the offset on.
+        #[expect(
+            unsafe_code,
+            reason = "slicing takes two checks, in a loop of a dozen instructions"
+        )]
         let packet =
-            bytes[offset.into()..].first_chunk().expect("boundaries leave room for a load");
-        let raw = u64::from_le_bytes(*packet);
-        let recipe = &recipes[usize::from(raw as u8)];
-        // The six bytes after the header, sign-extended and shifted as in a token.
-        let payload = ((raw << 8) as i64 >> (16 - Token::KIND_BITS)) as u64;
-        last = last & !recipe.replace | payload & recipe.replace;
-        *token = Token(last & recipe.select | recipe.constant);
+            unsafe { bytes.as_ptr().add(offset.into()).cast::<[u8; boundaries::LOAD]>().read() };
+        let header = usize::from(packet[0]);
+        last = last & keep[header] | u64::from_le_bytes(packet) & take[header];
+        Token::scrambled(last & select[header] | constant[header])
+    };
+    let ((groups, rest), (slots, spare)) =
+        (offsets.as_chunks::<4>(), tokens[..offsets.len()].as_chunks_mut::<4>());
+    for (&[a, b, c, d], slots) in groups.iter().zip(slots) {
+        *slots = [token(a), token(b), token(c), token(d)];
     }
-    (last as i64 >> Token::KIND_BITS) as u64
+    rest.iter().zip(spare).for_each(|(&offset, slot)| *slot = token(offset));
+    Token::unpack(last)
 }

@@ -44,30 +44,55 @@ pub enum Symbol {
     Return(Option<u64>),
 }
 
-/// A symbol in one word: a payload above a four-bit kind.
-///
-/// An IP loses its top four bits, which in any address that a CPU can run repeat the fifth.
+/// A symbol in one word: a packed payload and a four-bit kind, scrambled so that the low half is a
+/// hash.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[repr(transparent)]
 pub struct Token(pub u64);
 
+/// Its low four bits are 0001, so that multiplying keeps the kind.
+const SCRAMBLE: u64 = 0x9e37_79b9_7f4a_7c11;
+const UNSCRAMBLE: u64 = 0x82de_af30_7791_f4f1;
+const _: () = assert!(SCRAMBLE.wrapping_mul(UNSCRAMBLE) == 1);
+
 impl Token {
-    pub const KIND_BITS: u32 = 4;
     /// Stands after the last token.
-    pub const END: Self = Self(15);
+    pub const END: Self = Self::scrambled(15);
     /// A timing packet, which the lexer takes out again.
-    pub const TIMING: Self = Self(14);
+    pub const TIMING: Self = Self::scrambled(14);
 
-    /// Whether a token can hold `ip`.
+    /// The token of a packed payload with a kind in its low bits.
+    #[inline(always)]
+    pub const fn scrambled(plain: u64) -> Self {
+        Self(plain.wrapping_mul(SCRAMBLE).rotate_left(32))
+    }
+
+    /// The packed payload and the kind.
+    pub fn plain(self) -> u64 {
+        self.0.rotate_right(32).wrapping_mul(UNSCRAMBLE)
+    }
+
+    /// Puts the low 48 bits of `payload` where they are in an IP packet, after the header. The bits
+    /// around them say how the next twelve differ from a sign extension, so they are mostly zero.
+    pub fn pack(payload: u64) -> u64 {
+        let high = (payload ^ sign_extend(payload, 48)) >> 48;
+        (payload << 16 >> 8) | high << 56 | high >> 4 & 0xf0
+    }
+
+    pub fn unpack(packed: u64) -> u64 {
+        let high = packed >> 56 | (packed & 0xf0) << 4;
+        sign_extend(sign_extend(packed >> 8, 48) ^ high << 48, 60)
+    }
+
+    /// Whether a token can hold `ip`. It can hold any address that a CPU can run.
     pub fn holds(ip: u64) -> bool {
-        Self(ip << Self::KIND_BITS).payload() == ip
+        sign_extend(ip, 60) == ip
     }
 
-    fn payload(self) -> u64 {
-        (self.0 as i64 >> Self::KIND_BITS) as u64
+    fn kind(self) -> u64 {
+        self.0 >> 32 & 0xf
     }
 
-    /// Kind 0 is left for return addresses.
     pub fn of(symbol: Symbol) -> Self {
         let (kind, payload) = match symbol {
             Symbol::Return(address) => (0, address.unwrap_or(0)),
@@ -89,17 +114,17 @@ impl Token {
             Symbol::Garbage => (10, 6),
             Symbol::Mode(mode) => (10, mode as u64),
         };
-        Self(payload << Self::KIND_BITS | kind)
+        Self::scrambled(Self::pack(payload) | kind)
     }
 
     /// Whether this is a TNT or a TIP with an address: the bulk of any trace.
     pub fn is_branch(self) -> bool {
-        self.0 & 0xf <= 3
+        self.kind() <= 3
     }
 
     pub fn symbol(self) -> Symbol {
         let tnt = |bits| Tnt::from_bits(bits).unwrap_or(Tnt::EMPTY);
-        match (self.0 & 0xf, self.payload()) {
+        match (self.kind(), Self::unpack(self.plain())) {
             (1, bits) => Symbol::Tnt(tnt(bits)),
             (2, bits) => Symbol::MoreTnt(tnt(bits)),
             (3, ip) => Symbol::Tip(Some(ip)),
@@ -121,4 +146,8 @@ impl Token {
             _ => Symbol::Garbage,
         }
     }
+}
+
+fn sign_extend(value: u64, bits: u32) -> u64 {
+    ((value << (64 - bits)) as i64 >> (64 - bits)) as u64
 }

@@ -3,7 +3,7 @@
 use std::sync::LazyLock;
 
 use super::symbol::Token;
-use crate::packet::{Packet, Parser};
+use crate::packet::{Ip, Packet, Parser};
 
 /// Which of the common packets a caller wants to find.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -25,39 +25,51 @@ pub mod shape {
     pub const UNUSUAL: u8 = SKIP | 0x50;
 }
 
-/// How to make a common packet's token without a branch. IPs are shifted as in a token.
-#[derive(Clone, Copy, Debug, Default)]
-#[repr(align(32))]
-pub struct Recipe {
-    /// The bits of the last IP that the payload replaces.
-    pub replace: u64,
+/// How to make a common packet's token without a branch. IPs are packed as in a token.
+#[derive(Clone, Copy, Debug)]
+pub struct Recipe<T> {
+    /// The bits of the last IP that stay.
+    pub keep: T,
+    /// The bits of the packet that go into the last IP.
+    pub take: T,
     /// The bits of the last IP that go into the token.
-    pub select: u64,
+    pub select: T,
     /// The token's other bits.
-    pub constant: u64,
+    pub constant: T,
 }
 
 pub struct Table {
     /// By `Wanted`, then by first byte.
     pub shapes: [[u8; 256]; 2],
-    pub recipes: [Recipe; 256],
+    /// By first byte.
+    pub recipes: Recipe<[u64; 256]>,
 }
 
 pub static TABLE: LazyLock<Table> = LazyLock::new(|| {
-    let mut table = Table { shapes: [[shape::UNUSUAL; 256]; 2], recipes: [Recipe::default(); 256] };
-    for header in 0..=u8::MAX {
-        if let Some((shape, recipe)) = common(header) {
-            let timing = if recipe.constant == Token::TIMING.0 { shape::SKIP } else { 0 };
-            table.shapes[Wanted::Flow as usize][usize::from(header)] = shape | timing;
-            table.shapes[Wanted::FlowAndTime as usize][usize::from(header)] = shape;
-            table.recipes[usize::from(header)] = recipe;
-        }
+    let all: [_; 256] = std::array::from_fn(|header| {
+        common(header as u8).unwrap_or((shape::UNUSUAL, fixed(Token::END)))
+    });
+    let without_time = |(shape, recipe): (u8, Recipe<u64>)| {
+        shape | if recipe.constant == Token::TIMING.plain() { shape::SKIP } else { 0 }
+    };
+    let column = |field: fn(Recipe<u64>) -> u64| all.map(|(_, recipe)| field(recipe));
+    Table {
+        shapes: [all.map(without_time), all.map(|(shape, _)| shape)],
+        recipes: Recipe {
+            keep: column(|r| r.keep),
+            take: column(|r| r.take),
+            select: column(|r| r.select),
+            constant: column(|r| r.constant),
+        },
     }
-    table
 });
 
+fn fixed(token: Token) -> Recipe<u64> {
+    Recipe { keep: !0, take: 0, select: 0, constant: token.plain() }
+}
+
 /// Parses `header` with zeros and with ones behind it, and sees what differs.
-fn common(header: u8) -> Option<(u8, Recipe)> {
+fn common(header: u8) -> Option<(u8, Recipe<u64>)> {
     let probe = |fill| {
         let mut bytes = [fill; shape::LEN as usize];
         bytes[0] = header;
@@ -65,18 +77,28 @@ fn common(header: u8) -> Option<(u8, Recipe)> {
     };
     let (zeros, len) = probe(0)?;
     let ones = probe(0xff).filter(|&(_, other)| other == len).map(|(packet, _)| packet);
-    let fixed = |token: Token| Recipe { constant: token.0, ..Recipe::default() };
     let len = len as u8;
     Some(match zeros {
-        Packet::Pad => (len | shape::SKIP, Recipe::default()),
+        Packet::Pad => (len | shape::SKIP, fixed(Token::END)),
         Packet::Cyc(_) if ones.is_none() => (len | shape::EVEN_SECOND, fixed(Token::TIMING)),
         Packet::Cyc(_) | Packet::Mtc(_) => (len, fixed(Token::TIMING)),
         Packet::Tnt8(tnt) => (len, fixed(Token::of(super::Symbol::Tnt(tnt)))),
-        _ => match ones?.ip()?.resolve(0) {
-            None => (len, fixed(Token::of(super::ip_symbol(&zeros, None)))),
-            Some(replaced) => {
-                let constant = Token::of(super::ip_symbol(&zeros, Some(0))).0;
-                (len, Recipe { replace: replaced << Token::KIND_BITS, select: !0, constant })
+        _ => match ones?.ip()? {
+            Ip::Suppressed => (len, fixed(Token::of(super::ip_symbol(&zeros, None)))),
+            // It can change the sign bit but not those above, which packing ties together.
+            Ip::Update48(_) => return None,
+            ip => {
+                let take = Token::pack(ip.resolve(0)?);
+                let keep = if let Ip::Sext48(_) = ip { 0 } else { !take };
+                (
+                    len,
+                    Recipe {
+                        keep,
+                        take,
+                        select: !0,
+                        constant: Token::of(super::ip_symbol(&zeros, Some(0))).plain(),
+                    },
+                )
             }
         },
     })

@@ -13,6 +13,11 @@ pub use tnt::Tnt;
 /// The bytes of a PSB packet.
 pub const PSB: [u8; 16] = *b"\x02\x82\x02\x82\x02\x82\x02\x82\x02\x82\x02\x82\x02\x82\x02\x82";
 
+/// The number of PAD packets that `bytes` start with. Real traces have them in long runs.
+pub(crate) fn padding(bytes: &[u8]) -> usize {
+    bytes.iter().take_while(|&&byte| byte == 0).count()
+}
+
 /// One packet. A `fup` field is the SDM's IP bit: a FUP that belongs to this packet follows.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[expect(missing_docs, reason = "fields are named as in the SDM")]

@@ -214,6 +214,7 @@ impl Correlator {
             if self.schedule.is_contested(cpu, &window) {
                 let place = (frame, index, shares.len());
                 shares.resize(shares.len() + window.runs.len(), whole(block, Owner::Unknown));
+                self.schedule.postpone(cpu, base, &window);
                 self.arrivals += 1;
                 self.contested
                     .insert((window.until, self.arrivals), Contest { cpu, place, base, window });

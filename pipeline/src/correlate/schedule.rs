@@ -96,6 +96,13 @@ impl Schedule {
         !self.kernel && self.tenures(cpu, window).nth(1).is_some()
     }
 
+    /// Until a contested window is decided, where its threads stopped before it is out of date.
+    pub fn postpone(&mut self, cpu: CpuId, base: u64, window: &Window) {
+        for tenure in self.tenures(cpu, window).collect::<Vec<_>>() {
+            self.note_stop(tenure, base.wrapping_add(window.runs[0].offset.into()), None);
+        }
+    }
+
     /// A share for each run in `window`, which is in the block at the trace offset `base`.
     pub fn decide(&mut self, cpu: CpuId, base: u64, window: &Window) -> Vec<Share> {
         let place = |offset: u32| base.wrapping_add(offset.into());
@@ -104,9 +111,11 @@ impl Schedule {
             false => self.tenures(cpu, window).collect(),
         };
         let candidate = |tenure: Tenure| {
-            let stops = tenure.thread.and_then(|thread| self.stops.get(&thread.tid));
+            let here = (tenure.since, place(window.runs[0].offset));
+            let stops = tenure.thread.and_then(|thread| self.stops.get_mut(&thread.tid));
             let last = stops.and_then(|stops| {
-                stops.range(..(tenure.since, place(window.runs[0].offset))).next_back()
+                stops.remove(&here);
+                stops.range(..here).next_back()
             });
             let stop = last.and_then(|(&(since, _), &ip)| Some((ip?, since == tenure.since)));
             // If it resumes there just after the window, a run from there inside it is a coincidence.
