@@ -140,6 +140,20 @@ impl StepCache {
         })
     }
 
+    /// What is left of a span without its first `count` instructions, which must not be all.
+    pub fn skip(&self, span: &Span, count: u16) -> Span {
+        let lengths = &self.program.lengths[span.lengths as usize..][..count.into()];
+        let bytes: u16 = lengths.iter().map(|&len| u16::from(len)).sum();
+        Span {
+            start: span.start.wrapping_add(bytes.into()),
+            lengths: span.lengths + u32::from(count),
+            instructions: span.instructions - count,
+            last_at: span.last_at - bytes,
+            len: span.len - bytes,
+            ..*span
+        }
+    }
+
     /// Where a span's code comes from.
     pub fn origin(&self, span: &Span) -> Origin {
         self.program.regions[span.region as usize].origin
