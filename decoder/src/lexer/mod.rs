@@ -336,16 +336,11 @@ fn tokenize(bytes: &[u8], offsets: &[u16], tokens: &mut [Token], last_ip: u64) -
     let Some(last_load) = bytes.len().checked_sub(boundaries::LOAD) else { return last_ip };
     let mut last = Token::pack(last_ip);
     let mut token = |offset: u16| {
-        assert!(usize::from(offset) <= last_load);
-        // SAFETY: that leaves `LOAD` bytes from the offset on.
-        #[expect(
-            unsafe_code,
-            reason = "slicing takes two checks, in a loop of a dozen instructions"
-        )]
+        assert!(usize::from(offset) <= last_load, "boundaries leave room for a load");
         let packet =
-            unsafe { bytes.as_ptr().add(offset.into()).cast::<[u8; boundaries::LOAD]>().read() };
-        let header = usize::from(packet[0]);
-        last = last & keep[header] | u64::from_le_bytes(packet) & take[header];
+            u64::from_le_bytes(*bytes[usize::from(offset)..].first_chunk().expect("checked"));
+        let header = usize::from(packet as u8);
+        last = last & keep[header] | packet & take[header];
         Token::scrambled(last & select[header] | constant[header])
     };
     let ((groups, rest), (slots, spare)) =
