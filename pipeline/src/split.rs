@@ -1,6 +1,6 @@
 //! The split stage: chunks in, PSB blocks out.
 
-use std::collections::BTreeMap;
+use std::collections::btree_map::{BTreeMap, Entry};
 
 use bytes::{Bytes, BytesMut};
 use ptpipe_decoder::clock::{ClockConfig, Tsc};
@@ -69,9 +69,14 @@ impl Transformer for Splitter {
                     self.failed = true;
                 }
             }
-            Frame::Loss(stream) => {
-                self.streams.get_mut(&stream).into_iter().for_each(|cutter| cutter.lose(0, out))
-            }
+            Frame::Loss(stream) => match self.streams.entry(stream) {
+                Entry::Occupied(cutter) => cutter.into_mut().lose(0, out),
+                // It ran before it was traced, or was never traced.
+                Entry::Vacant(entry) => {
+                    let kind = BlockKind::AfterLoss { missing: 0 };
+                    entry.insert(Cutter { kind, ..Cutter::new(stream, 0, self.clock) });
+                }
+            },
             Frame::Close(stream) => {
                 self.streams.remove(&stream).into_iter().for_each(|cutter| self.close(cutter, out));
                 out.push(frame);
