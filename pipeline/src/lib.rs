@@ -30,7 +30,7 @@ pub mod dump;
 pub mod frame;
 pub mod image;
 mod input;
-#[cfg(target_os = "linux")]
+#[cfg(all(target_os = "linux", target_arch = "x86_64"))]
 pub mod record;
 mod recording;
 pub mod report;

@@ -8,7 +8,7 @@ use bytesize::ByteSize;
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     /// The machine has no Intel PT.
-    #[error("Intel PT is not available: {0}")]
+    #[error("Intel PT is not available: {0}. `--backend software` records a command without it")]
     Unavailable(String),
     /// The kernel does not let this user trace that.
     #[error("not permitted to trace {what}: {remedy}")]

@@ -48,19 +48,19 @@ impl Machine {
         Pmu::read(&dir).context(|| format!("read {}", dir.display()))
     }
 
-    fn why_no_pt(&self) -> &'static str {
+    /// The cause and the remedy, if the kernel offers no PT.
+    pub fn why_no_pt(&self) -> &'static str {
         let cpuinfo = self.read("proc/cpuinfo").unwrap_or_default();
         let has = |word| cpuinfo.split_whitespace().any(|other| other == word);
         if !has("GenuineIntel") {
-            "this CPU is not Intel's. Use --backend software, or an Intel CPU from Broadwell on"
+            "this CPU is not Intel's; PT takes an Intel CPU from Broadwell on"
         } else if has("intel_pt") {
-            "the CPU has it, but the kernel offers no intel_pt PMU. Check that /sys is mounted, \
-             that the kernel has CONFIG_PERF_EVENTS, and what dmesg says; or use --backend software"
+            "the kernel offers no intel_pt PMU, though the CPU has PT; check that /sys is mounted, \
+             that the kernel has CONFIG_PERF_EVENTS, and what dmesg says"
         } else if has("hypervisor") {
-            "this is a virtual machine whose host does not pass it on. Use --backend software, or \
-             a bare-metal machine"
+            "this is a virtual machine whose host does not pass PT on; a bare-metal machine has it"
         } else {
-            "this CPU lacks it. Use --backend software, or an Intel CPU from Broadwell on"
+            "this CPU lacks PT, which came with Broadwell"
         }
     }
 

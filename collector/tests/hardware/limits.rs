@@ -13,7 +13,7 @@ fn a_machine_without_pt_says_why() {
     for (cpuinfo, cause) in [
         ("vendor_id : AuthenticAMD\nflags : fpu hypervisor", "not Intel's"),
         ("vendor_id : GenuineIntel\nflags : fpu hypervisor", "virtual machine"),
-        ("vendor_id : GenuineIntel\nflags : fpu", "this CPU lacks it"),
+        ("vendor_id : GenuineIntel\nflags : fpu", "this CPU lacks PT"),
         ("vendor_id : GenuineIntel\nflags : fpu intel_pt", "offers no intel_pt PMU"),
     ] {
         let pmu = Simulator::new(SKYLAKE);

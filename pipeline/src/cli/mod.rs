@@ -5,6 +5,8 @@ mod decode;
 mod dump;
 mod input;
 mod output;
+#[cfg(all(target_os = "linux", target_arch = "x86_64"))]
+mod record;
 mod stage;
 
 use std::io::{self, Write};
@@ -16,6 +18,8 @@ use crate::text::printable;
 pub use convert::Convert;
 pub use decode::Decode;
 pub use dump::Dump;
+#[cfg(all(target_os = "linux", target_arch = "x86_64"))]
+pub use record::Record;
 pub use stage::{Correlate, Split};
 
 /// A binary's arguments, and what it does with them.

@@ -91,6 +91,8 @@ pub fn known_loop(start: u64, rounds: usize) -> (Vec<u8>, Vec<u64>) {
     let mut encoder = Encoder::default();
     encoder.psb(Some(now()), None);
     encoder.enable(start);
+    // As MTCs would, this pins the run to a time.
+    encoder.time(now());
     for round in 1..=rounds {
         encoder.call(start + 5);
         encoder.ret(start + 5);

@@ -1,0 +1,183 @@
+//! pt-record.
+
+mod check;
+mod hardware;
+mod software;
+
+use std::ffi::OsString;
+use std::io;
+use std::os::unix::process::ExitStatusExt;
+use std::path::PathBuf;
+use std::process::{self, ExitCode, ExitStatus};
+
+use anyhow::{Result, ensure};
+use bytesize::ByteSize;
+use ptpipe_collector::Snapshot;
+use ptpipe_collector::hardware::{Launched, Machine, Target};
+use ptpipe_decoder::ids::{Pid, Tid};
+
+use self::hardware::Hardware;
+use super::output::Output;
+use super::{Command, UsageError, is_closed_pipe};
+use crate::frame::Ending;
+use crate::record::FrameSink;
+
+const DEFAULT_SNAPSHOT: u64 = 4 << 20;
+
+/// Record the Intel PT trace of a command or a running process, and write it as frames
+#[derive(Debug, clap::Parser)]
+#[command(name = "pt-record", version)]
+#[command(override_usage = "pt-record [OPTIONS] -- CMD...\n       \
+                            pt-record [OPTIONS] -p PID | -t TID,...\n       \
+                            pt-record --check")]
+#[command(group = clap::ArgGroup::new("target").required(true))]
+pub struct Record {
+    /// The command to run and record, with its arguments
+    #[arg(value_name = "CMD", group = "target", trailing_var_arg = true)]
+    command: Vec<OsString>,
+    /// Record a running process (hardware only)
+    #[arg(short, long, group = "target", value_parser = id())]
+    pid: Option<u32>,
+    /// Record running threads (hardware only)
+    #[arg(short, long = "tid", value_name = "TID,...", value_delimiter = ',')]
+    #[arg(group = "target", value_parser = id())]
+    tids: Vec<u32>,
+    /// Say what this machine can record, and how to fix what it cannot
+    #[arg(long, group = "target")]
+    check: bool,
+    /// Write the frames to this file [default: stdout]
+    #[arg(short, long, value_name = "FILE")]
+    output: Option<PathBuf>,
+    /// What writes the trace
+    #[arg(long, value_enum, default_value_t)]
+    backend: Backend,
+    /// Keep only the latest SIZE bytes of each buffer [default: 4M], and write them on SIGUSR2 and
+    /// at the end
+    #[arg(long, value_name = "SIZE", require_equals = true, value_parser = size)]
+    snapshot: Option<Option<u64>>,
+    /// Take a snapshot when this function is first entered, and end the recording
+    #[arg(long, value_name = "SYMBOL")]
+    trigger: Option<String>,
+    #[command(flatten)]
+    hardware: Hardware,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum)]
+enum Backend {
+    /// The hardware if this machine has it, and otherwise software
+    #[default]
+    Auto,
+    /// The CPU's Intel PT
+    Hardware,
+    /// A binary translator, on any x86-64 CPU
+    Software,
+}
+
+impl Command for Record {
+    fn run(self) -> Result<ExitCode> {
+        self.run_on(Machine::default())
+    }
+}
+
+impl Record {
+    /// As [`Command::run`], with the PT of `machine`.
+    pub fn run_on(mut self, machine: Machine) -> Result<ExitCode> {
+        let in_software = match self.backend {
+            Backend::Auto => !machine.has_pt(),
+            backend => backend == Backend::Software,
+        };
+        if self.check {
+            return check::report(&machine, in_software);
+        }
+        let snapshot = self.snapshot()?;
+        let attach = self.pid.map(|_| "--pid").or(self.tids.first().map(|_| "--tid"));
+        if let Some(option) = attach.or(self.hardware.essential(snapshot.is_some()))
+            && in_software
+        {
+            let needs = format!("{option} needs the hardware backend");
+            ensure!(self.backend == Backend::Auto, UsageError(needs));
+            anyhow::bail!("{needs}, but {}", machine.why_no_pt());
+        }
+
+        let output = Output::for_frames(self.output.as_deref())?;
+        let mut sink = FrameSink::new(&output.file);
+        let outcome = match self.target(&output) {
+            Target::Command(command) if in_software => {
+                software::record(*command, snapshot, &mut sink).map(Some).map(End::Status)
+            }
+            target => self.hardware.record(machine, target, snapshot, &mut sink).map(End::Command),
+        };
+        let failure = outcome.as_ref().err().filter(|error| !is_closed_pipe(error));
+        let finished = sink.finish(Ending { failure: failure.map(|error| format!("{error:#}")) });
+        let (end, outcome) = match outcome {
+            Ok(end) => (end, finished.map_err(anyhow::Error::from)),
+            Err(error) => (End::Status(None), Err(error)),
+        };
+        // The recording is in its place before we wait for a command that outlives it.
+        let saved = output.conclude(outcome);
+        let status = match end {
+            End::Status(status) => status,
+            End::Command(command) if saved.is_ok() => command.map(Launched::wait).transpose()?,
+            End::Command(command) => command.map(Launched::terminate).transpose()?,
+        };
+        saved.map(|()| status.map_or(ExitCode::SUCCESS, exit_code))
+    }
+
+    /// The snapshot that was asked for. A size given with it becomes that of the buffers.
+    fn snapshot(&mut self) -> Result<Option<Snapshot>> {
+        if let Some(Some(size)) = self.snapshot {
+            let twice = self.hardware.buffer_size.replace(size.next_power_of_two()).is_some();
+            ensure!(!twice, UsageError("give either --snapshot=SIZE or --buffer-size".into()));
+        }
+        let size =
+            self.snapshot.flatten().or(self.hardware.buffer_size).unwrap_or(DEFAULT_SNAPSHOT);
+        let wanted = self.snapshot.is_some() || self.trigger.is_some();
+        Ok(wanted.then(|| Snapshot { size: size as usize, trigger: self.trigger.take() }))
+    }
+
+    fn target(&self, output: &Output) -> Target {
+        let Some((program, arguments)) = self.command.split_first() else {
+            let threads = || Target::Threads(self.tids.iter().copied().map(Tid).collect());
+            return self.pid.map_or_else(threads, |pid| Target::Process(Pid(pid)));
+        };
+        let mut command = process::Command::new(program);
+        command.args(arguments);
+        if is_stdout(output) {
+            command.stdout(io::stderr());
+        }
+        Target::Command(command.into())
+    }
+}
+
+/// What is known of a launched command when its recording ends.
+enum End {
+    Status(Option<ExitStatus>),
+    Command(Option<Launched>),
+}
+
+/// Whether the output is standard output, also under another name such as `/dev/stdout`.
+fn is_stdout(output: &Output) -> bool {
+    use rustix::fs::fstat;
+    match (fstat(&output.file), fstat(io::stdout())) {
+        (Ok(ours), Ok(stdout)) => (ours.st_dev, ours.st_ino) == (stdout.st_dev, stdout.st_ino),
+        _ => false,
+    }
+}
+
+/// The status as a shell reports it.
+fn exit_code(status: ExitStatus) -> ExitCode {
+    ExitCode::from(status.code().or(status.signal().map(|signal| 128 + signal)).unwrap_or(1) as u8)
+}
+
+fn id() -> impl clap::builder::TypedValueParser<Value = u32> {
+    clap::value_parser!(u32).range(1..=i64::from(i32::MAX))
+}
+
+/// A number of bytes. As in perf, `K`, `M` and `G` are powers of 1024.
+fn size(text: &str) -> Result<u64, &'static str> {
+    let binary = if text.to_uppercase().ends_with(['K', 'M', 'G']) { "iB" } else { "" };
+    match format!("{text}{binary}").parse() {
+        Ok(ByteSize(size @ 1..=0x100_0000_0000)) => Ok(size),
+        _ => Err("expected a size from 1 byte to 1024G, such as 4096, 64K or 4M"),
+    }
+}

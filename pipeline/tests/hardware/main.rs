@@ -1,0 +1,9 @@
+//! The hardware recorder, from its command line and a simulated PMU through to decoded flows.
+#![cfg(all(target_os = "linux", target_arch = "x86_64"))]
+
+#[macro_use]
+#[path = "../../../collector/tests/hardware/rig/mod.rs"]
+mod rig;
+
+mod flows;
+mod saved;
