@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use ptpipe_decoder::clock::Nanos;
+use ptpipe_decoder::cpu::CpuModel;
 use ptpipe_decoder::ids::{CpuId, Pid, Stream, Thread};
 use ptpipe_decoder::setup::Producer;
 use ptpipe_decoder::sideband::{Change, Mapping, Scope};
@@ -18,6 +19,9 @@ use super::raw::file_name;
 use crate::image::overlapping;
 use crate::input::bundle::FILE_NAME;
 use crate::input::bundle::schema::{self, Description, Number};
+
+/// LLDB decodes nothing for a CPU that it does not know.
+const ANY_CPU: CpuModel = CpuModel { family: 6, model: 85, stepping: 0 };
 
 impl Gathered {
     /// Writes a bundle into `folder`, with a copy of each module.
@@ -38,14 +42,14 @@ impl Gathered {
         let code = Code::of(self);
         let kernel = if per_cpu { bundler.kernel(&code)? } else { None };
         let processes = kernel.is_none().then(|| bundler.processes(&code, per_cpu)).transpose()?;
+        let cpu = setup.cpu.unwrap_or(ANY_CPU);
         let description = Description {
             r#type: schema::TraceType::IntelPt,
             cpu_info: schema::CpuInfo {
-                // LLDB decodes nothing for another vendor. Family 0 stands for an unknown CPU.
                 vendor: "GenuineIntel".into(),
-                family: Number(setup.cpu.map_or(0, |cpu| cpu.family)),
-                model: Number(setup.cpu.map_or(0, |cpu| cpu.model)),
-                stepping: Number(setup.cpu.map_or(0, |cpu| cpu.stepping)),
+                family: Number(cpu.family),
+                model: Number(cpu.model),
+                stepping: Number(cpu.stepping),
             },
             processes,
             cpus: per_cpu.then(|| bundler.cpus()).transpose()?,
@@ -59,6 +63,7 @@ impl Gathered {
                 mtc_period: setup.clock.mtc_period,
                 tsc_to_ctc: setup.clock.tsc_to_ctc,
                 nominal_ratio: setup.clock.nominal_ratio,
+                unknown_cpu: setup.cpu.is_none(),
                 kernel: setup.kernel,
                 software: setup.producer == Producer::Software,
                 filters: Vec::from_iter(

@@ -4,19 +4,24 @@ use anyhow::{Context, Result, ensure};
 use bytes::{Buf, Bytes};
 
 use super::wire::{self, kind};
-use super::{Frame, Header};
+use super::{Frame, Header, Stage};
 use crate::input::Source;
 
 /// The frames of a stream, up to its end frame. Damage ends them with a failure instead.
 pub struct Reader {
     source: Option<Source>,
+    stage: Stage,
 }
 
 impl Reader {
-    /// `source` starts with the magic.
+    /// Reads up to the end of the header frame.
     pub fn new(mut source: Source) -> Result<(Header, Self)> {
-        let version =
-            take(&mut source, wire::OPENING_LEN)?.split_off(wire::MAGIC.len()).get_u32_le();
+        let mut opening = take(&mut source, wire::OPENING_LEN)?;
+        ensure!(
+            opening.split_to(wire::MAGIC.len()) == wire::MAGIC[..],
+            "the frames are damaged: their magic number does not match"
+        );
+        let version = opening.get_u32_le();
         ensure!(
             version == wire::VERSION,
             "the frames have format version {version}, and this ptpipe reads version {}",
@@ -24,8 +29,9 @@ impl Reader {
         );
         let (kind, fields, _) = read_frame(&mut source)?;
         ensure!(kind == kind::HEADER, "the frames do not start with a header");
-        let header = minicbor::decode(&fields).context("the header frame is malformed")?;
-        Ok((header, Self { source: Some(source) }))
+        let header: Header = minicbor::decode(&fields).context("the header frame is malformed")?;
+        let stage = header.stage;
+        Ok((header, Self { source: Some(source), stage }))
     }
 }
 
@@ -33,8 +39,8 @@ impl Iterator for Reader {
     type Item = Frame;
 
     fn next(&mut self) -> Option<Frame> {
-        let frame =
-            next_frame(self.source.as_mut()?).unwrap_or_else(|error| Frame::End(error.into()));
+        let frame = next_frame(self.source.as_mut()?, self.stage)
+            .unwrap_or_else(|error| Frame::End(error.into()));
         if let Frame::End(_) = frame {
             self.source = None;
         }
@@ -42,7 +48,7 @@ impl Iterator for Reader {
     }
 }
 
-fn next_frame(source: &mut Source) -> Result<Frame> {
+fn next_frame(source: &mut Source, stage: Stage) -> Result<Frame> {
     loop {
         let position = source.position();
         let (kind, fields, data) = read_frame(source)?;
@@ -53,6 +59,16 @@ fn next_frame(source: &mut Source) -> Result<Frame> {
                 "more bytes follow the end frame, from byte {end} on"
             );
         }
+        // The next stage would pass over such a frame, and its trace would go missing unseen.
+        let is_misplaced = match kind {
+            kind::CHUNK | kind::LOSS => stage != Stage::Recorded,
+            kind::BLOCKS => stage == Stage::Recorded,
+            _ => false,
+        };
+        ensure!(
+            !is_misplaced,
+            "the frame at byte {position} is of another stage than the header's"
+        );
         if kind != kind::INDEX {
             return wire::decode(kind, fields, data)
                 .with_context(|| format!("the frame at byte {position} is malformed"));

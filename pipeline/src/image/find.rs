@@ -23,6 +23,13 @@ pub fn is_file(path: &[u8]) -> bool {
     path.starts_with(b"/") && !path.starts_with(b"//")
 }
 
+/// Whether a mapping's path stands for memory that code may be written to.
+pub fn is_anonymous(path: &[u8]) -> bool {
+    let labels: [&[u8]; 7] =
+        [b"//anon", b"/dev/zero", b"/anon_hugepage", b"/memfd:", b"[anon", b"[heap]", b"[stack"];
+    labels.iter().any(|label| path.starts_with(label))
+}
+
 impl<'a> Finder<'a> {
     pub fn new(symfs: Option<&'a Path>) -> Self {
         Self { symfs }
@@ -67,6 +74,14 @@ impl<'a> Finder<'a> {
         // Old versions of perf made the entry the file itself.
         let entries = caches.map(|cache| cache.join(&entry));
         entries.map(|entry| if entry.is_dir() { entry.join(file) } else { entry }).collect()
+    }
+
+    /// The first of `paths` that has this build id, if that is known.
+    pub fn with_build_id(
+        paths: impl IntoIterator<Item = PathBuf>,
+        build_id: &[u8],
+    ) -> Option<(PathBuf, Bytes)> {
+        (!build_id.is_empty()).then(|| first_of(paths, build_id).ok())?
     }
 }
 

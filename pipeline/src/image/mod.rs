@@ -2,6 +2,9 @@
 
 pub mod elf;
 mod find;
+mod jitdump;
+pub(crate) mod lists;
+pub(crate) mod module;
 mod overlap;
 mod sparse;
 mod symbols;
@@ -10,7 +13,8 @@ use std::collections::BTreeMap;
 use std::path::{Component, Path, PathBuf};
 use std::sync::{Arc, OnceLock, RwLock};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
+use bstr::ByteSlice;
 use bytes::Bytes;
 use ptpipe_decoder::code::{self, Extent, ImageId};
 use ptpipe_decoder::sideband::ImageName;
@@ -19,7 +23,8 @@ use rustc_hash::FxHashMap;
 use crate::frame::{Content, Function, Header};
 use crate::text::bytes_path;
 use elf::Elf;
-pub(crate) use find::{Finder, is_file};
+pub(crate) use find::{Finder, is_anonymous, is_file};
+pub(crate) use jitdump::Jitdumps;
 pub(crate) use overlap::overlapping;
 pub use sparse::Sparse;
 pub use symbols::{FunctionId, Symbols};
@@ -137,9 +142,10 @@ impl Image {
     fn load(&self) -> Result<Found> {
         let (len, extents) = match &self.content {
             Some(Content::Embedded { len, extents }) => (*len, extents),
-            Some(Content::Listed { extents, .. }) => {
-                let last = extents.last().with_context(|| {
-                    format!("the recording has the names of {}, but not its bytes", self.path())
+            Some(Content::Listed { extents, functions }) => {
+                let last = extents.last().with_context(|| match functions.is_empty() {
+                    true => format!("{} does not tell which code ran there", self.path()),
+                    false => format!("{} gives names, but no code", self.path()),
                 })?;
                 (last.end(), extents)
             }
@@ -152,7 +158,19 @@ impl Image {
     }
 
     fn search(&self, told: Option<PathBuf>) -> Result<Found> {
+        let is_told = told.is_some();
         let (path, bytes) = Finder::new(self.symfs.as_deref()).image(&self.name, told)?;
+        // Where the perf.data reader finds a module, it links it and passes on the result.
+        let is_module = self
+            .name
+            .path
+            .rsplit_once_str(".ko")
+            .is_some_and(|(_, packing)| matches!(packing, b"" | b".gz" | b".xz" | b".zst"));
+        ensure!(
+            is_told || !is_module,
+            "{} is a kernel module that could not be linked: record with --kcore",
+            path.display()
+        );
         Ok((Sparse::whole(bytes), Some(path)))
     }
 }

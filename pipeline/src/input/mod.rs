@@ -2,6 +2,7 @@
 
 pub mod bundle;
 mod hints;
+mod limits;
 mod merge;
 pub mod perf;
 mod raw;
@@ -11,12 +12,13 @@ use std::fs::File;
 use std::io::Read;
 use std::path::Path;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use ptpipe_decoder::packet::PSB;
 
 use crate::Recording;
 use crate::frame::{self, Frame};
 pub use hints::{Hints, InputKind, Placement};
+use limits::MAX_DESCRIPTION_LEN;
 pub use source::{Source, map, map_path};
 
 /// Keeps frames of sideband well below the format's limit.
@@ -32,10 +34,13 @@ impl Recording {
             return read(stdin, None, hints).context("standard input");
         };
         let open = || {
-            let file = if path.is_dir() { &path.join(bundle::FILE_NAME) } else { path };
-            if path.is_dir() && !file.exists() {
-                bail!("it is a directory, and has no {}", bundle::FILE_NAME);
+            if !path.is_dir() {
+                return read(Source::file(File::open(path)?)?, Some(path), hints);
             }
+            let files = [bundle::FILE_NAME, perf::FILE_NAME].map(|name| path.join(name));
+            let file = files.iter().find(|file| file.is_file()).context(
+                "it is a directory, and has no trace.json (as a bundle has) or data (as perf's has)",
+            )?;
             read(Source::file(File::open(file)?)?, Some(file), hints)
         };
         open().with_context(|| path.display().to_string())
@@ -53,15 +58,29 @@ fn read(mut source: Source, path: Option<&Path>, hints: &Hints) -> Result<Record
     let recording = match hints.kind {
         _ if start.is_empty() => bail!("the input is empty"),
         Some(InputKind::Raw) => raw::read(source),
-        _ if start.starts_with(frame::MAGIC) || frame::MAGIC.starts_with(start) => {
+        _ if resembles_frames(start) => {
             let (header, frames) = frame::Reader::new(source)?;
             Recording::new(header, frames)
         }
-        _ if start.starts_with(perf::MAGIC) => perf::read(&source.into_bytes()?)?,
+        _ if start.starts_with(perf::MAGIC) => {
+            let in_folder = path.filter(|path| path.ends_with(perf::FILE_NAME));
+            let kcore = in_folder.map(|path| path.with_file_name(perf::KCORE_FOLDER));
+            let kcore = kcore.as_deref().filter(|folder| folder.is_dir());
+            perf::read(
+                &source.into_bytes()?,
+                perf::Places { symfs: hints.symfs.as_deref(), kcore },
+            )?
+        }
         _ if start.starts_with(&PSB) => raw::read(source),
         _ if bundle::could_start(start) => {
             let folder = path.and_then(Path::parent).unwrap_or(Path::new(""));
-            bundle::read(&source.into_bytes()?, folder, hints.symfs.as_deref())?
+            let json = source.take(MAX_DESCRIPTION_LEN + 1)?;
+            ensure!(
+                json.len() <= MAX_DESCRIPTION_LEN,
+                "the bundle's description is longer than the limit of {} MiB",
+                MAX_DESCRIPTION_LEN >> 20
+            );
+            bundle::read(&json, folder, hints.symfs.as_deref())?
         }
         _ if by_extension == Some(InputKind::Raw) || hints.names_code() => raw::read(source),
         _ => bail!(
@@ -69,7 +88,15 @@ fn read(mut source: Source, path: Option<&Path>, hints: &Hints) -> Result<Record
              or raw PT (for raw PT that starts with no PSB, give --from raw)"
         ),
     };
-    hints.apply(recording)
+    hints.apply(limits::enforce(recording))
+}
+
+/// Frames with a damaged magic must not pass for raw PT, which can hold any bytes.
+fn resembles_frames(start: &[u8]) -> bool {
+    let matches = start.iter().zip(frame::MAGIC).filter(|(a, b)| a == b).count();
+    frame::MAGIC.starts_with(start)
+        || start.starts_with(&frame::MAGIC[..4])
+        || matches > frame::MAGIC.len() / 2
 }
 
 /// Sideband as frames.

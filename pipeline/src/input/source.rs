@@ -79,7 +79,12 @@ impl Source {
     pub fn take_some(&mut self, len: usize) -> io::Result<Bytes> {
         if let Some(pipe) = self.pipe.as_mut().filter(|_| self.ahead.is_empty()) {
             let mut bytes = vec![0; len];
-            let read = pipe.read(&mut bytes)?;
+            let read = loop {
+                match pipe.read(&mut bytes) {
+                    Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
+                    read => break read?,
+                }
+            };
             self.ahead = Bytes::copy_from_slice(&bytes[..read]);
         }
         self.take(len.min(self.ahead.len()))

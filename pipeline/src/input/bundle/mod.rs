@@ -20,7 +20,7 @@ use super::merge::{Indexed, Track};
 use super::perf::records::{self, Records};
 use crate::Recording;
 use crate::frame::{Chunk, Content, Frame};
-use crate::image::{self, elf::Elf};
+use crate::image::{self, Finder, elf::Elf};
 use crate::text::path_bytes;
 use schema::{Cpu, Description, Extras, Module, Number};
 
@@ -63,14 +63,19 @@ impl Bundle<'_> {
         let (processes, cpus) = (processes.unwrap_or_default(), cpus.unwrap_or_default());
         let setup = &mut self.index.header.setup;
         let (family, model, stepping) = (cpu_info.family.0, cpu_info.model.0, cpu_info.stepping.0);
-        setup.cpu = (cpu_info.vendor == "GenuineIntel" && family != 0).then_some(CpuModel {
-            family,
-            model,
-            stepping,
-        });
-        let Extras { mtc_period, tsc_to_ctc, nominal_ratio, kernel: in_kernel, software, filters } =
-            ptpipe.unwrap_or_default();
+        setup.cpu =
+            (cpu_info.vendor == "GenuineIntel").then_some(CpuModel { family, model, stepping });
+        let Extras {
+            mtc_period,
+            tsc_to_ctc,
+            nominal_ratio,
+            kernel: in_kernel,
+            software,
+            filters,
+            unknown_cpu,
+        } = ptpipe.unwrap_or_default();
         setup.clock = ClockConfig { mtc_period, tsc_to_ctc, nominal_ratio, ..setup.clock };
+        setup.cpu.take_if(|_| unknown_cpu);
         setup.kernel = in_kernel;
         setup.producer = if software { Producer::Software } else { Producer::Hardware };
         setup.filters.extend(
@@ -203,7 +208,10 @@ impl Bundle<'_> {
         if self.images.insert(image.clone()) {
             self.index.images.push(Frame::Image(image.clone(), Content::File(file)));
         }
-        if let Ok(elf) = map_path(&path).map_err(anyhow::Error::from).and_then(Elf::of_file) {
+        // The layout of a file of another build is near enough for its gaps to name it.
+        let found =
+            Finder::new(self.symfs).image(&image, Some(path.clone())).map(|(_, bytes)| bytes);
+        if let Ok(elf) = found.or_else(|_| Ok(map_path(&path)?)).and_then(Elf::of_file) {
             let bias = module.load_address.0.wrapping_sub(elf.base());
             elf.mappings(scope, bias, &image)
                 .into_iter()

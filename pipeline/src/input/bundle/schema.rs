@@ -34,6 +34,8 @@ pub struct Extras {
     pub mtc_period: Option<u8>,
     pub tsc_to_ctc: Option<(NonZeroU32, NonZeroU32)>,
     pub nominal_ratio: Option<NonZeroU8>,
+    /// Whether `cpuInfo` only stands in for a CPU that is not known.
+    pub unknown_cpu: bool,
     pub kernel: bool,
     pub software: bool,
     /// The system path of a module, or an empty one, and a range of offsets in it, or of addresses.

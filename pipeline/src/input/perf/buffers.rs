@@ -1,13 +1,16 @@
-//! The trace itself: AUXTRACE records, and the AUX records that report losses.
+//! The trace itself: AUXTRACE records, AUX samples, and the AUX records that report losses.
 
 use std::collections::BTreeMap;
 
 use anyhow::Result;
 use bytes::{Buf, Bytes};
-use ptpipe_decoder::clock::Tsc;
+use ptpipe_decoder::clock::{Nanos, Tsc};
 use ptpipe_decoder::ids::{CpuId, Pid, Stream, Thread, Tid};
 
+use super::pt_info::Layout;
 use super::records::Record;
+use super::sample::AuxSample;
+use super::snapshots;
 use crate::frame::{Chunk, Frame};
 use crate::input::merge::Track;
 
@@ -22,6 +25,13 @@ enum Buffer {
     Thread(Tid),
 }
 
+impl Buffer {
+    /// A record's buffer, if that is a thread's and if it is a CPU's.
+    fn of(cpu: Option<u32>, tid: Option<u32>) -> [Option<Self>; 2] {
+        [tid.map(|tid| Self::Thread(Tid(tid))), cpu.map(|cpu| Self::Cpu(CpuId(cpu)))]
+    }
+}
+
 struct Piece {
     offset: u64,
     /// The TSC when perf read the buffer.
@@ -34,6 +44,9 @@ pub struct Buffers {
     pieces: BTreeMap<Buffer, Vec<Piece>>,
     /// The offsets after which the kernel ran out of room.
     truncations: BTreeMap<Buffer, Vec<u64>>,
+    /// The offset up to which the kernel has reported data.
+    ends: BTreeMap<Buffer, u64>,
+    samples: Vec<(Nanos, AuxSample)>,
 }
 
 impl Buffers {
@@ -46,15 +59,8 @@ impl Buffers {
         anyhow::ensure!(offset < u64::MAX / 2, "its offset is too large");
         let buffer =
             if cpu == u32::MAX { Buffer::Thread(Tid(tid)) } else { Buffer::Cpu(CpuId(cpu)) };
-        let pieces = self.pieces.entry(buffer).or_default();
-        // The offset of this piece tells how much of the last one was padding.
-        if let Some(last) = pieces.last_mut()
-            && let Some(len) = offset.checked_sub(last.offset)
-            && (last.bytes.len() as u64).checked_sub(len).is_some_and(|padding| padding < ALIGNMENT)
-        {
-            last.bytes.truncate(len as usize);
-        }
-        pieces.push(Piece { offset, reference: Tsc(reference), bytes: record.payload.clone() });
+        let piece = Piece { offset, reference: Tsc(reference), bytes: record.payload.clone() };
+        self.pieces.entry(buffer).or_default().push(piece);
         Ok(())
     }
 
@@ -62,13 +68,11 @@ impl Buffers {
     pub fn add_aux(&mut self, mut body: &[u8], cpu: Option<u32>, tid: Option<i32>) -> Result<()> {
         let (offset, size, flags) =
             (body.try_get_u64_le()?, body.try_get_u64_le()?, body.try_get_u64_le()?);
-        if flags & FLAG_TRUNCATED != 0 {
-            let buffers = [
-                cpu.map(|cpu| Buffer::Cpu(CpuId(cpu))),
-                tid.map(|tid| Buffer::Thread(Tid(tid as u32))),
-            ];
-            for buffer in buffers.into_iter().flatten() {
-                self.truncations.entry(buffer).or_default().push(offset.wrapping_add(size));
+        let end = offset.wrapping_add(size);
+        for buffer in Buffer::of(cpu, tid.map(|tid| tid as u32)).into_iter().flatten() {
+            self.ends.insert(buffer, end);
+            if flags & FLAG_TRUNCATED != 0 {
+                self.truncations.entry(buffer).or_default().push(end);
             }
         }
         Ok(())
@@ -79,31 +83,62 @@ impl Buffers {
         self.pieces.values().flatten().map(|piece| piece.reference).find(|&time| time != Tsc::MIN)
     }
 
-    pub fn into_tracks(mut self, process_of: impl Fn(Tid) -> Pid) -> Vec<Track> {
+    pub fn add_sample(&mut self, time: Nanos, sample: AuxSample) {
+        self.samples.extend((!sample.trace.is_empty()).then_some((time, sample)));
+    }
+
+    pub fn into_tracks(mut self, layout: Layout, process_of: impl Fn(Tid) -> Pid) -> Vec<Track> {
+        let may_overlap = layout.snapshots || !self.samples.is_empty();
+        self.samples.sort_by_key(|(time, _)| *time);
+        for (_, AuxSample { tid, cpu, trace }) in self.samples {
+            if let Some(buffer) = Buffer::of(cpu, tid)[usize::from(layout.per_cpu)] {
+                let piece = Piece { offset: 0, reference: Tsc::MIN, bytes: trace };
+                self.pieces.entry(buffer).or_default().push(piece);
+            }
+        }
         let track = |(buffer, pieces): (Buffer, Vec<Piece>)| {
             let stream = match buffer {
                 Buffer::Cpu(cpu) => Stream::Cpu(cpu),
                 Buffer::Thread(tid) => Stream::Thread(Thread { pid: process_of(tid), tid }),
             };
-            let mut losses = self.truncations.remove(&buffer).unwrap_or_default();
-            losses.sort_unstable();
-            let (mut losses, mut frames) =
-                (losses.into_iter().peekable(), std::collections::VecDeque::new());
-            for Piece { mut offset, mut bytes, .. } in pieces {
-                let end = offset + bytes.len() as u64;
-                while let Some(loss) = losses.next_if(|&loss| loss <= end) {
-                    let before = bytes.split_to(loss.saturating_sub(offset) as usize);
-                    let next = offset + before.len() as u64;
-                    frames.extend([
-                        Frame::Chunk(Chunk { stream, offset, until: None, bytes: before }),
-                        Frame::Loss(stream),
-                    ]);
-                    offset = next;
-                }
-                frames.push_back(Frame::Chunk(Chunk { stream, offset, until: None, bytes }));
-            }
-            Track { stream, frames }
+            let losses = self.truncations.remove(&buffer).unwrap_or_default();
+            let frames = match may_overlap {
+                true => snapshots::join(stream, pieces.into_iter().map(|piece| piece.bytes)),
+                false => chunks(stream, pieces, losses, self.ends.get(&buffer).copied()),
+            };
+            Track { stream, frames: frames.into() }
         };
-        std::mem::take(&mut self.pieces).into_iter().map(track).collect()
+        self.pieces.into_iter().map(track).collect()
     }
+}
+
+/// The frames of a buffer that was read as it filled, and whose data stops at `end`.
+fn chunks(
+    stream: Stream,
+    pieces: Vec<Piece>,
+    mut losses: Vec<u64>,
+    end: Option<u64>,
+) -> Vec<Frame> {
+    losses.sort_unstable();
+    let (mut losses, mut frames) = (losses.into_iter().peekable(), Vec::new());
+    let mut pieces = pieces.into_iter().peekable();
+    while let Some(Piece { mut offset, mut bytes, .. }) = pieces.next() {
+        // The offset of what comes next tells how much was padding.
+        let next = pieces.peek().map(|next| next.offset).or(end);
+        if let Some(len) = next.and_then(|next| next.checked_sub(offset))
+            && (bytes.len() as u64).checked_sub(len).is_some_and(|padding| padding < ALIGNMENT)
+        {
+            bytes.truncate(len as usize);
+        }
+        let end = offset + bytes.len() as u64;
+        while let Some(loss) = losses.next_if(|&loss| loss <= end) {
+            let before = bytes.split_to(loss.saturating_sub(offset) as usize);
+            let next = offset + before.len() as u64;
+            frames.push(Frame::Chunk(Chunk { stream, offset, until: None, bytes: before }));
+            frames.push(Frame::Loss(stream));
+            offset = next;
+        }
+        frames.push(Frame::Chunk(Chunk { stream, offset, until: None, bytes }));
+    }
+    frames
 }

@@ -4,15 +4,20 @@ use std::collections::BTreeMap;
 
 use anyhow::{Context, Result, ensure};
 use bytes::{Buf, Bytes};
-use linux_perf_event_reader::{Endianness, PerfEventAttr, RawEventRecord, RecordParseInfo};
+use linux_perf_event_reader::{CpuMode, Endianness, PerfEventAttr, RecordParseInfo};
 use ptpipe_decoder::cpu::CpuModel;
+use ptpipe_decoder::sideband::Mapping;
 use rustc_hash::FxHashMap;
 
 use super::records::{self, Record, Records};
+use super::sample::RawFormats;
+use super::{KERNEL, command};
 
 const PIPE_HEADER_LEN: u64 = 16;
 pub const FEATURE_BUILD_ID: u64 = 2;
+const FEATURE_OSRELEASE: u64 = 4;
 pub const FEATURE_CPUID: u64 = 9;
+const FEATURE_CMDLINE: u64 = 11;
 pub const MISC_BUILD_ID_SIZE: u16 = 1 << 15;
 
 /// What a perf.data says about itself, outside its records or in records of perf's own.
@@ -22,7 +27,10 @@ pub struct Metadata {
     event_ids: FxHashMap<u64, usize>,
     pub cpu: Option<CpuModel>,
     /// By path.
-    pub build_ids: BTreeMap<Vec<u8>, Vec<u8>>,
+    build_ids: BTreeMap<Vec<u8>, Vec<u8>>,
+    /// The kernel's.
+    pub release: String,
+    pub has_cgroup: Option<bool>,
     /// Whether perf finished the file.
     pub finished: bool,
 }
@@ -31,7 +39,8 @@ pub struct Event {
     pub pmu: u32,
     pub config: u64,
     pub attr: PerfEventAttr,
-    format: RecordParseInfo,
+    pub format: RecordParseInfo,
+    pub raw: RawFormats,
 }
 
 /// Reads the headers, and returns them with the records.
@@ -50,10 +59,13 @@ pub fn open(file: &Bytes) -> Result<(Metadata, Records)> {
 
     let attrs = section(file, attrs).context("the file is cut short, in its event attributes")?;
     ensure!(attr_len > 16, "the header gives event attributes the impossible size {attr_len}");
+    let mut ids_len = 0;
     for entry in attrs.chunks_exact(attr_len as usize) {
         let (attr, mut ids) = entry.split_at(entry.len() - 16);
         let ids = section(file, (ids.get_u64_le(), ids.get_u64_le()))
             .context("an event's ids are outside the file")?;
+        ids_len += ids.len();
+        ensure!(ids_len <= file.len(), "its events have more ids than the file has room for");
         metadata.add_event(attr, Some(&ids))?;
     }
 
@@ -91,20 +103,23 @@ impl Metadata {
             config,
             attr,
             format: RecordParseInfo::new(&attr, Endianness::LittleEndian),
+            raw: RawFormats::of(&bytes[..size.min(bytes.len())]),
         });
         Ok(())
     }
 
     pub fn add_feature(&mut self, feature: u64, bytes: &Bytes) -> Result<()> {
+        let text = || String::from_utf8_lossy(c_string(bytes.get(4..).unwrap_or_default()));
         match feature {
             FEATURE_BUILD_ID => {
                 Records::new(bytes, 0)
                     .try_for_each(|record| self.add_build_id(&record?))
                     .context("malformed build ids")?;
             }
+            FEATURE_OSRELEASE => self.release = text().into(),
+            FEATURE_CMDLINE => self.has_cgroup = command::has_cgroup(bytes),
             FEATURE_CPUID => {
-                let text = String::from_utf8_lossy(c_string(bytes.get(4..).unwrap_or_default()));
-                self.cpu = text
+                self.cpu = text()
                     .strip_prefix("GenuineIntel,")
                     .and_then(|model| model.replace(',', "/").parse().ok());
             }
@@ -117,16 +132,37 @@ impl Metadata {
         let (fields, path) =
             record.body.split_at_checked(28).with_context(|| record.malformed())?;
         let len = if record.misc & MISC_BUILD_ID_SIZE != 0 { fields[24].min(20) } else { 20 };
-        self.build_ids.insert(c_string(path).into(), fields[4..][..len.into()].into());
+        // A guest has files of the same names.
+        if !matches!(CpuMode::from_misc(record.misc), CpuMode::GuestKernel | CpuMode::GuestUser) {
+            self.build_ids.insert(c_string(path).into(), fields[4..][..len.into()].into());
+        }
         Ok(())
     }
 
-    /// One of the kernel's records, laid out as its event's are.
-    pub fn event_record<'a>(&self, record: &'a Record) -> Result<RawEventRecord<'a>> {
+    /// Gives a mapping the build id that the header has for its file.
+    pub fn complete(&self, mapping: &mut Mapping) {
+        let image = &mut mapping.image;
+        let path = if image.path.starts_with(KERNEL) { KERNEL } else { &image.path };
+        if image.build_id.is_empty() {
+            image.build_id = self.build_ids.get(path).cloned().unwrap_or_default();
+        }
+        // Old kernels give the vdso its address for an offset.
+        if image.path == b"[vdso]" {
+            mapping.offset = 0;
+        }
+    }
+
+    /// Whether sideband records have a time.
+    pub fn has_times(&self) -> bool {
+        self.events.iter().all(|event| event.format.nonsample_record_time_offset_from_end.is_some())
+    }
+
+    /// The event that made one of the kernel's records.
+    pub fn event_of(&self, record: &Record) -> Result<&Event> {
         let first = self.events.first().context("a record comes before any event is described")?;
         // perf makes sure that the id is in the same place for all events.
         let index = record.event(first.format).id().and_then(|id| self.event_ids.get(&id));
-        Ok(record.event(index.map_or(first, |&index| &self.events[index]).format))
+        Ok(index.map_or(first, |&index| &self.events[index]))
     }
 }
 

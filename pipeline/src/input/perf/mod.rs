@@ -4,38 +4,55 @@
 //! allocate. The kernel's records are left to linux-perf-event-reader.
 
 mod buffers;
+mod code;
+mod command;
+mod compressed;
 pub mod file;
+mod kernel;
 pub mod pt_info;
 pub mod records;
+mod sample;
+mod snapshots;
 
-use anyhow::{Context, Result, anyhow, bail};
+use std::collections::BTreeMap;
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use bytes::{Buf, Bytes};
-use linux_perf_event_reader::RecordType;
+use linux_perf_event_reader::{RecordType, SampleFormat};
 use ptpipe_decoder::clock::{Nanos, Tsc};
-use ptpipe_decoder::ids::{Pid, Tid};
-use ptpipe_decoder::sideband::{self, Change, Sideband};
+use ptpipe_decoder::code::Extent;
+use ptpipe_decoder::ids::{CpuId, Pid, Tid};
+use ptpipe_decoder::sideband::{self, Change, ImageName, Mapping, Scope, Sideband};
 use rustc_hash::FxHashMap;
 
 use super::merge::Indexed;
 use crate::Recording;
-use crate::frame::{Ending, Header};
+use crate::frame::{Content, Ending, Frame, Header};
+use crate::image::{is_file, overlapping};
 use buffers::Buffers;
+pub use code::Places;
+use compressed::Compressed;
 use file::Metadata;
-use records::{Record, kind};
+use pt_info::Info;
+use records::{Record, Records, kind};
 
 pub const MAGIC: &[u8] = b"PERFILE2";
 /// What perf calls the kernel's image.
 pub const KERNEL: &[u8] = b"[kernel.kallsyms]";
+/// The names in a perf.data that is a directory.
+pub const FILE_NAME: &str = "data";
+pub const KCORE_FOLDER: &str = "kcore_dir";
+/// The image of the instructions that the kernel wrote over its own.
+const PATCHES: &[u8] = b"[kernel.patches]";
 
-pub fn read(bytes: &Bytes) -> Result<Recording> {
-    let (metadata, mut records) = file::open(bytes)?;
-    let mut perf =
-        PerfData { metadata, info: None, buffers: Buffers::default(), changes: Vec::new() };
+pub fn read(bytes: &Bytes, places: Places<'_>) -> Result<Recording> {
+    let (metadata, records) = file::open(bytes)?;
+    let mut perf = PerfData { metadata, ..PerfData::default() };
     // What comes before damage is still worth decoding.
-    let mut outcome = records.try_for_each(|record| {
-        let record = record?;
-        perf.add(&record).with_context(|| record.malformed())
-    });
+    let outcome = perf.add_all(records);
+    let expanded = std::mem::take(&mut perf.compressed).expand();
+    let inner = expanded.and_then(|records| perf.add_all(Records::new(&records, 0)));
+    let mut outcome = outcome.and(inner.context("its compressed records"));
     if outcome.is_ok() && !perf.metadata.finished {
         outcome = Err(anyhow!("the file is cut short: perf did not finish it"));
     }
@@ -43,21 +60,31 @@ pub fn read(bytes: &Bytes) -> Result<Recording> {
         outcome?;
         bail!("it has no Intel PT trace: record with `perf record -e intel_pt//u`");
     };
-    perf.into_recording(
-        &info,
-        outcome.map_or_else(|error| error.context("perf.data").into(), |()| Ending::default()),
-    )
+    let ending =
+        outcome.map_or_else(|error| error.context("perf.data").into(), |()| Ending::default());
+    let info = Info::parse(&info, &perf.metadata)?;
+    perf.into_recording(info, places, ending)
 }
 
+#[derive(Default)]
 struct PerfData {
     metadata: Metadata,
     info: Option<Bytes>,
     buffers: Buffers,
+    compressed: Compressed,
     /// Each with perf's time, which is zero for what held before the trace began.
     changes: Vec<(Nanos, Change)>,
+    patches: Vec<u8>,
 }
 
 impl PerfData {
+    fn add_all(&mut self, mut records: Records) -> Result<()> {
+        records.try_for_each(|record| {
+            let record = record?;
+            self.add(&record).with_context(|| record.malformed())
+        })
+    }
+
     fn add(&mut self, record: &Record) -> Result<()> {
         match record.kind {
             kind::HEADER_ATTR => self.metadata.add_event(&record.body, None)?,
@@ -68,36 +95,67 @@ impl PerfData {
             }
             kind::AUXTRACE_INFO => self.info = Some(record.body.clone()),
             kind::AUXTRACE => self.buffers.add_auxtrace(record)?,
-            kind::COMPRESSED | kind::COMPRESSED2 => bail!("it is compressed: record without -z"),
-            kind if RecordType(kind).is_builtin_type() => {
-                let event = self.metadata.event_record(record)?;
-                if event.record_type == RecordType::AUX {
-                    let common = event.common_data()?;
-                    self.buffers.add_aux(&record.body, common.cpu, common.tid)?;
-                }
-                let time = Nanos(event.timestamp().unwrap_or_default());
-                sideband::perf::changes(&event, |change| self.changes.push((time, change)))?;
-            }
+            kind::COMPRESSED | kind::COMPRESSED2 => self.compressed.add(record)?,
+            kind if RecordType(kind).is_builtin_type() => self.add_from_kernel(record)?,
             _ => {}
         }
         Ok(())
     }
 
-    fn into_recording(mut self, info: &[u8], ending: Ending) -> Result<Recording> {
-        let mut setup = pt_info::setup(info, &self.metadata)?;
+    fn add_from_kernel(&mut self, record: &Record) -> Result<()> {
+        let event = self.metadata.event_of(record)?;
+        let parsed = record.event(event.format);
+        let time = Nanos(parsed.timestamp().unwrap_or_default());
+        match parsed.record_type {
+            RecordType::SAMPLE if event.attr.sample_format.contains(SampleFormat::AUX) => {
+                self.buffers.add_sample(time, sample::aux(&record.body, &event.attr, event.raw)?);
+            }
+            RecordType::AUX => {
+                let common = parsed.common_data()?;
+                self.buffers.add_aux(&record.body, common.cpu, common.tid)?;
+            }
+            RecordType::TEXT_POKE => self.add_patch(time, &record.body)?,
+            _ => sideband::perf::changes(&parsed, |mut change| {
+                if let Change::Lost { cpu, .. } = &mut change {
+                    cpu.take_if(|cpu| *cpu == CpuId(u32::MAX));
+                }
+                self.changes.push((time, change));
+            })?,
+        }
+        Ok(())
+    }
+
+    fn add_patch(&mut self, time: Nanos, mut body: &[u8]) -> Result<()> {
+        let (start, old, new) =
+            (body.try_get_u64_le()?, body.try_get_u16_le()?, body.try_get_u16_le()?);
+        let (old, new) = (usize::from(old), usize::from(new));
+        ensure!(old + new <= body.len(), "its instructions are longer than the record");
+        let (len, offset, image) = (new as u64, self.patches.len() as u64, ImageName::new(PATCHES));
+        self.patches.extend_from_slice(&body[old..old + new]);
+        self.changes
+            .push((time, Change::Map(Mapping { scope: Scope::Kernel, start, len, offset, image })));
+        Ok(())
+    }
+
+    fn into_recording(
+        mut self,
+        info: Info,
+        places: Places<'_>,
+        ending: Ending,
+    ) -> Result<Recording> {
+        let Info { mut setup, layout } = info;
         self.changes.sort_by_key(|(time, _)| *time);
+        let early = self.changes.partition_point(|(time, _)| *time == Nanos(0));
+        // `--per-thread` leaves the time out of sideband. Then no time of the trace can tell which
+        // of two files at one address ran, and taking the later for all of it would be a guess.
+        if !self.metadata.has_times() && replaces_files(&self.changes) {
+            setup.conversion = None;
+        }
         let mut processes = FxHashMap::<Tid, Pid>::default();
         let mut sideband = Vec::with_capacity(self.changes.len());
         for (order, (time, mut change)) in (1..).zip(self.changes) {
             match &mut change {
-                Change::Map(mapping) if mapping.image.build_id.is_empty() => {
-                    mapping.image.build_id = self
-                        .metadata
-                        .build_ids
-                        .get(&mapping.image.path)
-                        .cloned()
-                        .unwrap_or_default();
-                }
+                Change::Map(mapping) => self.metadata.complete(mapping),
                 Change::Name { thread, .. } | Change::Fork { child: thread, .. } => {
                     _ = processes.insert(thread.tid, thread.pid)
                 }
@@ -115,9 +173,35 @@ impl PerfData {
             .map(|change| change.time)
             .filter(|&time| time != Tsc::MIN && setup.conversion.is_some());
         setup.clock.reference = latest.or(self.buffers.reference()).unwrap_or_default();
-        let tracks =
-            self.buffers.into_tracks(|tid| processes.get(&tid).copied().unwrap_or(Pid(tid.0)));
+        let process_of = |tid| processes.get(&tid).copied().unwrap_or(Pid(tid.0));
+        let tracks = self.buffers.into_tracks(layout, process_of);
+
+        let mut images = Vec::new();
+        if !self.patches.is_empty() {
+            let extents = vec![Extent { offset: 0, bytes: self.patches.into() }];
+            let content = Content::Listed { extents, functions: Vec::new() };
+            images.push(Frame::Image(ImageName::new(PATCHES), content));
+        }
         let header = Header { setup, ..Header::default() };
-        Ok(Indexed { header, images: Vec::new(), sideband, tracks, ending }.into_recording())
+        let mut index = Indexed { header, images, sideband, tracks, ending };
+        code::add(&mut index, early, places, &self.metadata.release)?;
+        Ok(index.into_recording())
     }
+}
+
+/// Whether some process ran a second program, or had two files at one address.
+fn replaces_files(changes: &[(Nanos, Change)]) -> bool {
+    let mut processes = BTreeMap::<Pid, Vec<&Mapping>>::new();
+    for (_, change) in changes {
+        match change {
+            Change::Map(mapping @ Mapping { scope: Scope::Process(pid), image, .. })
+                if is_file(&image.path) =>
+            {
+                processes.entry(*pid).or_default().push(mapping);
+            }
+            Change::Exec(pid) if processes.contains_key(pid) => return true,
+            _ => {}
+        }
+    }
+    processes.values().any(|mappings| overlapping(mappings).contains(&true))
 }

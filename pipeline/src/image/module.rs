@@ -1,0 +1,62 @@
+//! The code of a kernel module, as the kernel would have linked it.
+
+use object::{
+    Object, ObjectSection, ObjectSymbol, RelocationKind, RelocationTarget, SectionKind, SymbolKind,
+};
+use ptpipe_decoder::code::Extent;
+
+use super::Sparse;
+use crate::frame::{Content, Function};
+
+/// The `.text` of the module `file`, loaded at `start`. `lookup` gives the kernel's addresses.
+///
+/// Only branches bear on the flow, so only they are relocated. One whose target is unknown becomes
+/// a hole: left as it is, it would lead to the next instruction.
+pub fn link(file: &[u8], start: u64, lookup: impl Fn(&[u8]) -> Option<u64>) -> Option<Content> {
+    let object = object::File::parse(file).ok()?;
+    // The kernel lays out sections in their order, so only the first has a known address.
+    let text = object
+        .sections()
+        .find(|section| section.kind() == SectionKind::Text && section.size() > 0)?;
+    let original = text.data().ok().filter(|_| text.name() == Ok(".text"))?;
+    let (mut code, mut holes) = (original.to_vec(), Vec::new());
+    for (offset, relocation) in text.relocations() {
+        let is_relative =
+            matches!(relocation.kind(), RelocationKind::Relative | RelocationKind::PltRelative);
+        let is_branch =
+            matches!(original.get(..offset as usize)?, [.., 0xe8 | 0xe9] | [.., 0x0f, 0x80..=0x8f]);
+        let RelocationTarget::Symbol(index) = relocation.target() else { continue };
+        if !(is_relative && is_branch && relocation.size() == 32) {
+            continue;
+        }
+        let symbol = object.symbol_by_index(index).ok()?;
+        let target = match symbol.section_index() {
+            Some(section) => {
+                (section == text.index()).then(|| start.wrapping_add(symbol.address()))
+            }
+            None => lookup(symbol.name_bytes().ok()?),
+        };
+        let field = code[offset as usize..].first_chunk_mut()?;
+        match target.map(|target| target.wrapping_add_signed(relocation.addend())) {
+            Some(target) => {
+                *field = (target.wrapping_sub(start).wrapping_sub(offset) as u32).to_le_bytes()
+            }
+            None => holes.push(offset),
+        }
+    }
+    holes.sort_unstable();
+    let starts = std::iter::once(0).chain(holes.iter().map(|hole| hole + 4));
+    let kept = starts.zip(holes.iter().copied().chain([u64::MAX])).map(|(start, end)| start..end);
+    let extents: Vec<Extent> = Sparse::whole(code.into())
+        .keep(kept.filter(|range| !range.is_empty()).collect())
+        .extents
+        .to_vec();
+
+    let functions = object.symbols().filter_map(|symbol| {
+        let is_function =
+            symbol.kind() == SymbolKind::Text && symbol.section_index() == Some(text.index());
+        let name = symbol.name_bytes().ok().filter(|_| is_function)?.into();
+        Some(Function { offset: symbol.address(), len: symbol.size(), name })
+    });
+    Some(Content::Listed { extents, functions: functions.collect() })
+}

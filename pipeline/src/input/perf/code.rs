@@ -1,0 +1,77 @@
+//! The code that no mapped file holds as it ran: the kernel's, and that of JIT compilers.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+
+use anyhow::Result;
+use ptpipe_decoder::clock::Tsc;
+use ptpipe_decoder::ids::Pid;
+use ptpipe_decoder::sideband::{Change, ImageName, Mapping, Scope, Sideband};
+
+use super::kernel::Kernel;
+use crate::frame::{Content, Frame};
+use crate::image::{Finder, Jitdumps, is_anonymous, lists};
+use crate::input::map_path;
+use crate::input::merge::Indexed;
+
+/// Where to look.
+#[derive(Clone, Copy)]
+pub struct Places<'a> {
+    pub symfs: Option<&'a Path>,
+    /// The `kcore_dir` of a perf.data that is a directory.
+    pub kcore: Option<&'a Path>,
+}
+
+/// Adds the images, and changes the mappings to show them. `early` says how many of the changes
+/// are older than the trace.
+pub fn add(index: &mut Indexed, early: usize, places: Places<'_>, release: &str) -> Result<()> {
+    let (finder, setup) = (Finder::new(places.symfs), &index.header.setup);
+    let mut kernel = Kernel::new(finder, release);
+    let mut dumps = Jitdumps::new(places.symfs.map(Into::into));
+    let core = places.kcore.filter(|_| setup.kernel).map(|folder| kernel.read_core(folder));
+    let mut sideband = core.transpose()?.unwrap_or_default();
+    for (number, item) in std::mem::take(&mut index.sideband).into_iter().enumerate() {
+        match item.change {
+            // perf describes the kernel whether or not it was traced.
+            Change::Map(Mapping { scope: Scope::Kernel, .. }) if !setup.kernel => {}
+            Change::Map(mapping @ Mapping { scope: Scope::Kernel, .. }) => {
+                let changes = kernel.resolve(mapping, number < early).into_iter().map(Change::Map);
+                sideband.extend(changes.map(|change| Sideband { time: item.time, change }));
+            }
+            _ if dumps.admit(&item) => sideband.push(item),
+            _ => {}
+        }
+    }
+    index.images.extend(kernel.images);
+    index.images.extend(name_anonymous_code(&mut sideband, finder));
+    index.images.extend(dumps.read(Tsc::MAX, setup.conversion.is_some(), &mut sideband));
+    sideband.sort_by_key(|item| item.time);
+    index.sideband = sideband;
+    Ok(())
+}
+
+/// Lets the anonymous mappings of each process that has a perf map show that: names, and no bytes.
+fn name_anonymous_code(sideband: &mut [Sideband], finder: Finder<'_>) -> Vec<Frame> {
+    let mut frames = Vec::new();
+    let mut maps = BTreeMap::<Pid, Option<ImageName>>::new();
+    for item in sideband {
+        if let Change::Map(mapping) = &mut item.change
+            && let Scope::Process(pid) = mapping.scope
+            && is_anonymous(&mapping.image.path)
+        {
+            let map = maps.entry(pid).or_insert_with(|| {
+                let name = ImageName::new(format!("/tmp/perf-{pid}.map"));
+                let functions = lists::perf_map(&map_path(&finder.place(&name.path)).ok()?);
+                frames.push(Frame::Image(
+                    name.clone(),
+                    Content::Listed { extents: Vec::new(), functions },
+                ));
+                Some(name)
+            });
+            if let Some(name) = map {
+                (mapping.image, mapping.offset) = (name.clone(), mapping.start);
+            }
+        }
+    }
+    frames
+}
