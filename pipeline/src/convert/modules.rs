@@ -38,7 +38,9 @@ impl Module {
         let name = path.file_name().unwrap_or_default().to_string_lossy();
         let name = name.chars().filter(|&c| c.is_alphanumeric() || "+-._".contains(c)).take(60);
         let name: String = name.skip_while(|&c| c == '.').collect();
-        PathBuf::from(self.number.to_string()).join(if name.is_empty() { "code" } else { &name })
+        let name = if name.is_empty() { "code" } else { &name };
+        let extension = if self.is_original { "" } else { ".so" };
+        PathBuf::from(self.number.to_string()).join(format!("{name}{extension}"))
     }
 }
 

@@ -1,6 +1,6 @@
 //! The trace itself: AUXTRACE records, AUX samples, and the AUX records that report losses.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::Result;
 use bytes::{Buf, Bytes};
@@ -16,7 +16,7 @@ use crate::input::merge::Track;
 
 const FLAG_TRUNCATED: u64 = 1;
 /// perf pads each payload to a multiple of this.
-const ALIGNMENT: u64 = 8;
+const ALIGNMENT: usize = 8;
 
 /// A buffer as perf names it. The process of a thread is only known from other records.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -44,8 +44,8 @@ pub struct Buffers {
     pieces: BTreeMap<Buffer, Vec<Piece>>,
     /// The offsets after which the kernel ran out of room.
     truncations: BTreeMap<Buffer, Vec<u64>>,
-    /// The offset up to which the kernel has reported data.
-    ends: BTreeMap<Buffer, u64>,
+    /// The offsets up to which the kernel has reported data.
+    ends: BTreeMap<Buffer, BTreeSet<u64>>,
     samples: Vec<(Nanos, AuxSample)>,
 }
 
@@ -70,7 +70,7 @@ impl Buffers {
             (body.try_get_u64_le()?, body.try_get_u64_le()?, body.try_get_u64_le()?);
         let end = offset.wrapping_add(size);
         for buffer in Buffer::of(cpu, tid.map(|tid| tid as u32)).into_iter().flatten() {
-            self.ends.insert(buffer, end);
+            self.ends.entry(buffer).or_default().insert(end);
             if flags & FLAG_TRUNCATED != 0 {
                 self.truncations.entry(buffer).or_default().push(end);
             }
@@ -104,7 +104,9 @@ impl Buffers {
             let losses = self.truncations.remove(&buffer).unwrap_or_default();
             let frames = match may_overlap {
                 true => snapshots::join(stream, pieces.into_iter().map(|piece| piece.bytes)),
-                false => chunks(stream, pieces, losses, self.ends.get(&buffer).copied()),
+                false => {
+                    chunks(stream, pieces, losses, &self.ends.remove(&buffer).unwrap_or_default())
+                }
             };
             Track { stream, frames: frames.into() }
         };
@@ -112,23 +114,27 @@ impl Buffers {
     }
 }
 
-/// The frames of a buffer that was read as it filled, and whose data stops at `end`.
+/// The frames of a buffer that was read as it filled.
 fn chunks(
     stream: Stream,
     pieces: Vec<Piece>,
     mut losses: Vec<u64>,
-    end: Option<u64>,
+    ends: &BTreeSet<u64>,
 ) -> Vec<Frame> {
     losses.sort_unstable();
     let (mut losses, mut frames) = (losses.into_iter().peekable(), Vec::new());
     let mut pieces = pieces.into_iter().peekable();
     while let Some(Piece { mut offset, mut bytes, .. }) = pieces.next() {
-        // The offset of what comes next tells how much was padding.
-        let next = pieces.peek().map(|next| next.offset).or(end);
-        if let Some(len) = next.and_then(|next| next.checked_sub(offset))
-            && (bytes.len() as u64).checked_sub(len).is_some_and(|padding| padding < ALIGNMENT)
-        {
-            bytes.truncate(len as usize);
+        // The offset of the next piece, or else an AUX record, tells how much was padding.
+        let padded = offset + bytes.len() as u64;
+        let is_end = |end: &u64| {
+            let padding = end.checked_sub(offset).and_then(|len| bytes.get(len as usize..));
+            padding.is_some_and(|rest| rest.len() < ALIGNMENT && rest.iter().all(|&byte| byte == 0))
+        };
+        let reported = ends.range(..=padded).next_back().copied();
+        let next = pieces.peek().map(|next| next.offset);
+        if let Some(end) = next.into_iter().chain(reported).find(is_end) {
+            bytes.truncate((end - offset) as usize);
         }
         let end = offset + bytes.len() as u64;
         while let Some(loss) = losses.next_if(|&loss| loss <= end) {

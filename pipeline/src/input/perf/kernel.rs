@@ -66,7 +66,7 @@ impl<'a> Kernel<'a> {
             image: image.clone(),
         }));
         let functions = lists::kallsyms(&map_path(&folder.join("kallsyms")).unwrap_or_default());
-        self.learn(&functions);
+        let functions = self.learn(functions);
         self.images.push(Frame::Image(image, Content::Listed { extents, functions }));
         let changes = self.core.iter().cloned().map(Change::Map);
         Ok(changes.map(|change| Sideband { time: Tsc::MIN, change }).collect())
@@ -122,7 +122,7 @@ impl<'a> Kernel<'a> {
             function.offset = function.offset.wrapping_add(bias);
             function.offset.wrapping_sub(mapping.start) < mapping.len
         });
-        self.learn(&functions);
+        let functions = self.learn(functions);
         let content = Content::Listed { extents: Vec::new(), functions };
         self.images.push(Frame::Image(mapping.image.clone(), content));
         Some(vec![Mapping { offset: mapping.start, ..mapping.clone() }])
@@ -137,10 +137,12 @@ impl<'a> Kernel<'a> {
         Some(vec![Mapping { offset: 0, image, ..mapping.clone() }])
     }
 
-    /// Static functions can share a name, and kallsyms does not say which of them is exported.
-    fn learn(&mut self, functions: &[Function]) {
+    /// Notes the addresses, and returns one name for each: not a marker such as `_text`, if there
+    /// is another.
+    fn learn(&mut self, mut functions: Vec<Function>) -> Vec<Function> {
+        // Static functions can share a name, and a list does not say which of them is exported.
         let mut by_name = BTreeMap::new();
-        for function in functions {
+        for function in &functions {
             by_name
                 .entry(&function.name)
                 .and_modify(|one| *one = None)
@@ -149,5 +151,9 @@ impl<'a> Kernel<'a> {
         let unique =
             by_name.into_iter().filter_map(|(name, address)| Some((name.clone(), address?)));
         self.addresses.extend(unique);
+        let underscores = |name: &[u8]| name.iter().take_while(|&&byte| byte == b'_').count();
+        functions.sort_by_key(|function| (function.offset, underscores(&function.name)));
+        functions.dedup_by_key(|function| function.offset);
+        functions
     }
 }

@@ -1,0 +1,154 @@
+//! pt-convert: what it writes decodes as the original does, here and in perf and LLDB.
+
+use ptpipe_corpus::{Scenario, Simulation};
+
+use crate::elf::executable;
+use crate::harness::*;
+use crate::perf::{Looping, folder_with_a_and_b, forking};
+use crate::perf_data::{PID, PerfData};
+
+/// A folder with the recording `x.ptf` of three threads in two processes.
+fn simulated(cpus: u32) -> (Folder, Simulation) {
+    let scenario = Scenario { cpus, threads: 3, processes: 2, ..Scenario::default() };
+    let simulation =
+        Scenario { instructions: 30_000, slice: 3000, psb_period: 128, ..scenario }.run();
+    let (folder, mut frames) = (Folder::new(), Vec::new());
+    simulation.recording().write(&mut frames).unwrap();
+    folder.write("x.ptf", frames);
+    (folder, simulation)
+}
+
+#[test]
+fn each_form_gives_each_thread_what_it_ran() {
+    for cpus in [0, 2] {
+        let (folder, simulation) = simulated(cpus);
+        // Each is made from the one before, and the first from a later stage.
+        folder.ok("pt-correlate x.ptf -o correlated");
+        let mut input = "correlated";
+        for form in ["perf", "bundle", "frames"] {
+            folder.ok(&format!("pt-convert {input} --to {form} -o {form}"));
+            input = form;
+            for (thread, truth) in &simulation.truth {
+                assert!(folder.ips(&format!("{form} --tid {}", thread.tid)) == *truth, "{form}");
+            }
+            assert_eq!(folder.summary(form)["threads"][0]["name"], "sim-100");
+        }
+    }
+}
+
+#[test]
+fn perf_decodes_our_perf_data() {
+    for cpus in [0, 2] {
+        let (folder, simulation) = simulated(cpus);
+        folder.ok("pt-convert x.ptf --to perf -o x.data");
+        let args = ["script", "-i", "x.data", "--itrace=i1ie", "-F", "tid,ip"];
+        let Some(output) = folder.try_run("perf", &args) else { return };
+        // Ubuntu's `perf` is a script that fails without a package for the running kernel.
+        if !folder.try_run("perf", &["version"]).unwrap().status.success() {
+            return eprintln!("skipped: perf does not run");
+        }
+        let text = String::from_utf8(output.stdout).unwrap();
+        for (thread, truth) in &simulation.truth {
+            let prefix = format!("{} ", thread.tid);
+            let ips = text.lines().filter_map(|line| line.trim_start().strip_prefix(&prefix));
+            let ips: Vec<_> = ips.map(|ip| u64::from_str_radix(ip.trim(), 16).unwrap()).collect();
+            assert!(ips == *truth, "{}", String::from_utf8_lossy(&output.stderr));
+        }
+    }
+}
+
+#[test]
+fn lldb_loads_our_bundles() {
+    let (folder, simulation) = simulated(0);
+    folder.ok("pt-convert x.ptf --to bundle -o bundle");
+    let commands = ["trace load bundle/trace.json", "thread trace dump instructions -f -a -j"];
+    let args = ["-b", "-x", "-o", commands[0], "-o", commands[1]];
+    let Some(output) = folder.try_run("lldb-22", &args) else { return };
+    let text = String::from_utf8(output.stdout).unwrap();
+    let ips =
+        text.split("\"loadAddress\":\"0x").skip(1).map(|rest| rest.split('"').next().unwrap());
+    let ips: Vec<_> = ips.map(|ip| u64::from_str_radix(ip, 16).unwrap()).collect();
+    assert!(simulation.truth.values().any(|truth| *truth == ips), "{:.999}", text);
+}
+
+#[test]
+fn a_compact_bundle_has_all_of_its_target_and_less_of_the_rest() {
+    let (folder, simulation) = simulated(2);
+    folder.ok("pt-convert x.ptf --to bundle -o whole");
+    folder.ok("pt-convert x.ptf --to bundle -o compact --compact --pid 101");
+    let (thread, truth) = simulation.truth.iter().find(|(thread, _)| thread.pid.0 == 101).unwrap();
+    assert!(folder.ips("compact") == *truth);
+    let threads = folder.summary("compact")["threads"].clone();
+    assert_eq!((threads.as_array().unwrap().len(), &threads[0]["tid"]), (1, &thread.tid.0.into()));
+    let size = |name: &str| -> u64 {
+        let files = folder.path(name).join("traces").read_dir().unwrap();
+        files.map(|file| file.unwrap().metadata().unwrap().len()).sum()
+    };
+    assert!(size("compact") < size("whole") * 3 / 4);
+    assert_eq!(folder.path("compact/modules").read_dir().unwrap().count(), 1);
+}
+
+#[test]
+fn raw_is_the_bytes_of_each_stream() {
+    let (folder, simulation) = simulated(2);
+    folder.ok("pt-convert x.ptf --to raw -o raw");
+    for (cpu, trace) in simulation.traces.iter().enumerate() {
+        assert_eq!(folder.read(&format!("raw/cpu-{cpu}.pt")), trace.bytes);
+    }
+    assert_eq!(folder.run("pt-convert raw/cpu-0.pt --to raw").stdout, simulation.traces[0].bytes);
+    assert_eq!(folder.run("pt-convert x.ptf --to raw").status.code(), Some(2));
+
+    let (trace, mut perf) = (runs(&[(1, AT)]), PerfData::default());
+    folder.write("perf.data", perf.trace(0, &trace[..21]).aux(0, 21, false).file());
+    assert_eq!(folder.run("pt-convert perf.data --to raw").stdout, trace[..21]);
+}
+
+#[test]
+fn a_loss_stays_a_gap_in_every_form() {
+    let Looping { trace, starts } = Looping::new(true);
+    let (folder, mut perf) = (Folder::new(), PerfData::default());
+    // It starts in the middle of a TSC packet.
+    perf.trace(0, &trace[..starts[2] + 19]).trace(starts[5] - 2, &trace[starts[5] - 2..]);
+    folder.write("in", perf.file()).write("prog", executable(AT, LOOP, "spin", 1));
+    for form in ["frames", "perf", "bundle", "raw"] {
+        folder.ok(&format!("pt-convert in --elf prog --to {form} -o {form}"));
+        let (ips, gaps) =
+            folder.flow(&format!("{form}{}", if form == "raw" { " --elf prog" } else { "" }));
+        assert_eq!(ips, folder.flow("in --elf prog").0, "{form}");
+        assert_eq!(ips.len(), Looping::instructions(0..2) + Looping::instructions(5..8));
+        assert_eq!(
+            gaps.lines().filter(|line| !line.contains("bad packet")).count(),
+            1,
+            "{form}: {gaps}"
+        );
+    }
+}
+
+#[test]
+fn frames_need_no_other_file() {
+    let folder = folder_with_a_and_b();
+    folder
+        .write("perf.data", forking().file())
+        .ok("pt-convert perf.data --symfs . --to frames -o x.ptf");
+    let expected = folder.ips("perf.data --symfs .");
+    ["a", "b"].iter().for_each(|name| std::fs::remove_file(folder.path(name)).unwrap());
+    assert_eq!((expected.len(), folder.ips("x.ptf")), (8, expected.clone()));
+
+    assert_has(&folder.ok("pt-convert x.ptf --to perf -o x.data").1, "--symfs x.data.symfs");
+    assert_eq!(folder.ips("x.data --symfs x.data.symfs"), expected);
+    assert_has(&folder.profile("x.data --symfs x.data.symfs"), "in_b");
+}
+
+#[test]
+fn an_input_that_is_not_whole_replaces_nothing() {
+    let (folder, mut perf) = (Folder::new(), PerfData::default());
+    let file = perf.exec(1, PID, "a").trace(0, &runs(&[(1, AT)])).file();
+    folder
+        .write("cut", &file[..file.len() - 1])
+        .write("out", "old")
+        .write("bundle/trace.json", "old");
+    for args in ["frames -o out", "perf -o out", "raw -o out", "bundle -o bundle"] {
+        assert_has(&folder.error(&format!("pt-convert cut --to {args}")), "cut short");
+    }
+    assert_eq!([folder.read("out"), folder.read("bundle/trace.json")], [b"old", b"old"]);
+}

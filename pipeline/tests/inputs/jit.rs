@@ -1,0 +1,69 @@
+//! Generated code: jitdumps and perf maps.
+
+use ptpipe::decode::Options;
+use ptpipe::{Hints, Recording};
+
+use crate::harness::*;
+use crate::perf_data::*;
+
+const PAGE: u64 = 0x7f00_0000_0000;
+
+/// Runs at the start of an anonymous page, twice, and then further into it.
+pub fn jitting(has_marker: bool) -> PerfData {
+    let mut perf = PerfData::default();
+    perf.exec(1, PID, "vm");
+    if has_marker {
+        perf.mmap(5, PID, [0x1000, 0x1000, 0], "/jit-7.dump");
+    }
+    for time in [10, 190] {
+        perf.mmap(time, PID, [PAGE, 0x1000, PAGE], "//anon");
+    }
+    perf.trace(0, &runs(&[(100, PAGE), (200, PAGE), (300, PAGE + 0x40)]));
+    perf
+}
+
+pub fn dump(has_tsc: bool) -> Vec<u8> {
+    let dump = Jitdump::new(has_tsc).load(50, PAGE, "first", A).add(2, 60, b"debug info");
+    dump.load(150, PAGE, "second", B).moved(250, 50, PAGE + 0x40).0
+}
+
+#[test]
+fn overwritten_code_runs_as_it_was_each_time() {
+    let folder = Folder::new();
+    folder.write("perf.data", jitting(true).file()).write("root/jit-7.dump", dump(true));
+    folder.ok("pt-convert perf.data --symfs root --to frames -o x.ptf");
+    folder.ok("pt-convert x.ptf --to perf -o x.data");
+    for input in ["perf.data --symfs root", "x.ptf", "x.data", "x.data --symfs x.data.symfs"] {
+        assert_eq!(folder.ips(input), [PAGE, PAGE + 1, PAGE, PAGE + 2, PAGE + 0x40, PAGE + 0x41]);
+        ["first", "second"].iter().for_each(|name| assert_has(&folder.profile(input), name));
+    }
+    let notes = folder.ok("pt-convert x.ptf --to bundle -o bundle").1;
+    assert_has(&notes, "2 mappings whose addresses held other code");
+    assert_eq!(folder.flow("bundle").0, [PAGE + 0x40, PAGE + 0x41]);
+}
+
+#[test]
+fn a_dump_on_another_clock_gives_only_the_code_that_was_never_replaced() {
+    let folder = Folder::new();
+    folder.write("perf.data", jitting(true).file()).write("jit-7.dump", dump(false));
+    let (ips, gaps) = folder.flow("perf.data --symfs .");
+    assert_eq!(ips, [PAGE + 0x40, PAGE + 0x41]);
+    assert_has(&gaps, "jit-7.dump does not tell which code ran there");
+}
+
+#[test]
+fn a_perf_map_alone_gives_a_named_gap() {
+    let folder = Folder::new();
+    let map = "7f0000000000 20 stale\r\n0x7f0000000000 0x20 Lazy:*fib app.js:3\nnonsense\n";
+    folder.write("perf.data", jitting(false).file()).write("tmp/perf-7.map", map);
+    folder.ok("pt-convert perf.data --symfs . --to frames -o x.ptf");
+    let (ips, gaps) = folder.flow("x.ptf");
+    assert_eq!(ips, NOTHING);
+    assert_has(&gaps, "/tmp/perf-7.map gives names, but no code");
+
+    let recording = Recording::open(Some(&folder.path("x.ptf")), &Hints::default()).unwrap();
+    let (ledger, ()) = recording.count(&Options::default()).unwrap();
+    let images = ledger.images.all();
+    let symbols = images[0].symbols();
+    assert_eq!(symbols.name(symbols.function_at(PAGE + 0x1f).0.unwrap()), "Lazy:*fib app.js:3");
+}
