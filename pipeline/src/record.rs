@@ -4,11 +4,13 @@ use std::io::{self, Write};
 
 use bytes::Bytes;
 use ptpipe_collector::{Content, Record, Sink};
+use ptpipe_decoder::clock::Tsc;
 use ptpipe_decoder::code::Extent;
+use ptpipe_decoder::setup::Producer;
 use ptpipe_decoder::sideband::Sideband;
 
 use crate::frame::{self, Chunk, Ending, Frame, Header, Watermark, Writer};
-use crate::image::{self, Sparse};
+use crate::image::{self, Jitdumps, Sparse};
 use crate::input::{self, SIDEBAND_PER_FRAME};
 
 /// A [`Sink`] that writes frames. Without [`FrameSink::finish`] they read as cut short.
@@ -18,12 +20,14 @@ pub struct FrameSink<W> {
     out: Option<W>,
     writer: Option<Writer<W>>,
     sideband: Vec<Sideband>,
+    /// For the hardware, which cannot see generated code. With whether the recording has times.
+    jitdumps: Option<(Jitdumps, bool)>,
 }
 
 impl<W: Write> FrameSink<W> {
     /// Nothing is written to `out` before the recorder has started.
     pub fn new(out: W) -> Self {
-        Self { out: Some(out), writer: None, sideband: Vec::new() }
+        Self { out: Some(out), writer: None, sideband: Vec::new(), jitdumps: None }
     }
 
     /// Whether the recorder has started.
@@ -33,7 +37,16 @@ impl<W: Write> FrameSink<W> {
 
     /// Ends the recording, if it has begun.
     pub fn finish(mut self, ending: Ending) -> io::Result<()> {
+        self.read_jitdumps(Tsc::MAX)?;
         if self.has_begun() { self.write(&Frame::End(ending)) } else { Ok(()) }
+    }
+
+    fn read_jitdumps(&mut self, now: Tsc) -> io::Result<()> {
+        let Some((jitdumps, timed)) = &mut self.jitdumps else { return Ok(()) };
+        let mut mappings = Vec::new();
+        let images = jitdumps.read(now, *timed, &mut mappings);
+        let mut frames = images.into_iter().chain(input::sideband_frames(mappings));
+        frames.try_for_each(|frame| self.write(&frame))
     }
 
     /// Writes a frame, after the sideband that came before it.
@@ -55,11 +68,14 @@ impl<W: Write> Sink for FrameSink<W> {
                     .out
                     .take()
                     .ok_or_else(|| io::Error::other("the recorder gave two setups"))?;
+                self.jitdumps = (setup.producer == Producer::Hardware)
+                    .then(|| (Jitdumps::new(None), setup.conversion.is_some()));
                 self.writer = Some(Writer::new(out, &Header { setup, ..Header::default() })?);
                 return Ok(());
             }
             Record::Sideband(change) => {
-                self.sideband.push(change);
+                let stays = self.jitdumps.as_mut().is_none_or(|(dumps, _)| dumps.admit(&change));
+                self.sideband.extend(stays.then_some(change));
                 if self.sideband.len() < SIDEBAND_PER_FRAME {
                     return Ok(());
                 }
@@ -80,7 +96,10 @@ impl<W: Write> Sink for FrameSink<W> {
             }),
             Record::Loss(stream) => Frame::Loss(stream),
             Record::Close(stream) => Frame::Close(stream),
-            Record::Watermark(time) => Frame::Watermark(Watermark { trace: time, sideband: time }),
+            Record::Watermark(time) => {
+                self.read_jitdumps(time)?;
+                Frame::Watermark(Watermark { trace: time, sideband: time })
+            }
         };
         self.write(&frame)
     }

@@ -38,7 +38,8 @@ pub struct Jitdumps {
 struct Dump {
     pid: Pid,
     path: Vec<u8>,
-    file: File,
+    /// Where it is on this machine.
+    place: PathBuf,
     /// Where the next record is.
     position: u64,
     /// Whether its times are values of the TSC. Others cannot be compared with the trace's.
@@ -71,6 +72,7 @@ impl Jitdumps {
                 !self.live.contains_key(pid)
             }
             Change::Exec(pid) => self.end(*pid),
+            Change::Exit(thread) if thread.tid.0 == thread.pid.0 => self.end(thread.pid),
             Change::Fork { parent, child } if parent.pid != child.pid => self.end(child.pid),
             _ => true,
         }
@@ -106,12 +108,12 @@ struct Batch {
 
 impl Dump {
     fn open(pid: Pid, place: PathBuf, path: &[u8], since: Tsc) -> Option<Self> {
-        let file = place.is_file().then(|| File::open(place).ok())??;
+        let place = Some(place).filter(|place| place.is_file())?;
         let (loads, history) = Default::default();
         Some(Self {
             pid,
             path: path.into(),
-            file,
+            place,
             position: 0,
             has_tsc: false,
             since,
@@ -157,9 +159,8 @@ impl Dump {
 
     /// Ends with an error, at the latest at the end of the file.
     fn read_records(&mut self, batch: &mut Batch) -> io::Result<()> {
-        let mut file = BufReader::new(self.file.try_clone()?);
+        let mut file = BufReader::new(File::open(&self.place)?);
         if self.position == 0 {
-            file.rewind()?;
             let header = take(&mut file, HEADER_LEN)?;
             let (magic, len) = ((&header[..]).get_u32_le(), (&header[8..]).get_u32_le());
             if magic != MAGIC || (len as usize) < HEADER_LEN {

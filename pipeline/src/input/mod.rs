@@ -100,7 +100,7 @@ fn resembles_frames(start: &[u8]) -> bool {
 }
 
 /// Sideband as frames.
-fn sideband_frames(
+pub fn sideband_frames(
     sideband: Vec<ptpipe_decoder::sideband::Sideband>,
 ) -> impl Iterator<Item = Frame> {
     let mut rest = sideband.into_iter();

@@ -67,3 +67,36 @@ fn a_perf_map_alone_gives_a_named_gap() {
     let symbols = images[0].symbols();
     assert_eq!(symbols.name(symbols.function_at(PAGE + 0x1f).0.unwrap()), "Lazy:*fib app.js:3");
 }
+
+#[test]
+#[cfg(target_os = "linux")]
+fn the_hardware_recorder_reads_a_dump_as_it_grows() {
+    use ptpipe_collector::{Record, Sink};
+    use ptpipe_decoder::clock::{Tsc, TscConversion};
+    use ptpipe_decoder::ids::{Pid, Stream, Thread};
+    use ptpipe_decoder::setup::Setup;
+    use ptpipe_decoder::sideband::{Change, ImageName, Mapping, Scope, Sideband};
+
+    let (folder, mut frames, dump) = (Folder::new(), Vec::new(), dump(true));
+    let mut sink = ptpipe::record::FrameSink::new(&mut frames);
+    let setup = Setup { conversion: TscConversion::new(1, 0, 0), ..Setup::default() };
+    sink.record(Record::Setup(setup)).unwrap();
+    // It stops in the middle of the second load.
+    let path = folder.write("jit-7.dump", &dump[..150]).path("jit-7.dump");
+    let (scope, image) = (Scope::Process(Pid(PID)), ImageName::new(path.to_str().unwrap()));
+    let change = Change::Map(Mapping { scope, start: 0x1000, len: 0x1000, offset: 0, image });
+    sink.record(Record::Sideband(Sideband { time: Tsc(5), change })).unwrap();
+    sink.record(Record::Watermark(Tsc(90))).unwrap();
+    folder.write("jit-7.dump", &dump);
+    let (stream, bytes) = (
+        Stream::Thread(Thread::new(PID, PID)),
+        runs(&[(100, PAGE), (200, PAGE), (300, PAGE + 0x40)]),
+    );
+    sink.record(Record::Trace { stream, offset: 0, until: Tsc(400), bytes: &bytes }).unwrap();
+    sink.finish(Default::default()).unwrap();
+    std::fs::remove_file(path).unwrap();
+    assert_eq!(
+        folder.write("x.ptf", frames).ips("x.ptf"),
+        [0, 1, 0, 2, 0x40, 0x41].map(|at| PAGE + at)
+    );
+}
