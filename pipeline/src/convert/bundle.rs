@@ -74,7 +74,7 @@ impl Gathered {
         folder.write(FILE_NAME.as_ref(), |mut file| {
             Ok(writeln!(file, "{}", serde_json::to_string_pretty(&description)?)?)
         })?;
-        super::note_missing(&self.images, notes);
+        super::note_images(&self.images, notes);
         if bundler.replaced > 0 {
             notes.push(format!(
                 "code left out: {} mappings whose addresses held other code at other times, which \

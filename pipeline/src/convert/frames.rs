@@ -21,7 +21,7 @@ pub fn write_frames(
     let mut embedder = Embedder { images: images.clone(), seen: BTreeSet::new() };
     let frames = recording.frames().flat_map(move |frame| embedder.embed(frame));
     let ending = Recording::new(header, frames).write(out)?;
-    super::note_missing(&images, notes);
+    super::note_images(&images, notes);
     Ok(ending)
 }
 

@@ -54,7 +54,8 @@ impl Recording {
 
 fn read(mut source: Source, path: Option<&Path>, hints: &Hints) -> Result<Recording> {
     let start = source.peek(SNIFF_LEN)?;
-    let by_extension = path.and_then(Path::extension).and_then(InputKind::of_extension);
+    let extension = path.and_then(Path::extension);
+    let by_extension = extension.and_then(InputKind::of_extension);
     let recording = match hints.kind {
         _ if start.is_empty() => bail!("the input is empty"),
         Some(InputKind::Raw) => raw::read(source),
@@ -72,7 +73,7 @@ fn read(mut source: Source, path: Option<&Path>, hints: &Hints) -> Result<Record
             )?
         }
         _ if start.starts_with(&PSB) => raw::read(source),
-        _ if bundle::could_start(start) => {
+        _ if bundle::could_start(start) || extension == Some("json".as_ref()) => {
             let folder = path.and_then(Path::parent).unwrap_or(Path::new(""));
             let json = source.take(MAX_DESCRIPTION_LEN + 1)?;
             ensure!(

@@ -94,6 +94,8 @@ fn the_message_for_a_malformed_description_names_the_field() {
         *description.pointer_mut(pointer).unwrap() = value;
         assert_has(&folder_with(&description).error("pt-decode trace.json"), message);
     }
+    let commented = Folder::new().write("a.json", "// saved\n{}").error("pt-decode a.json");
+    assert_has(&commented, "malformed bundle: expected value at line 1");
     let mut description = per_cpu();
     description["kernel"] = json!({ "file": "prog" });
     assert_has(&folder_with(&description).error("pt-decode ."), "`processes` must be empty");

@@ -1,9 +1,12 @@
 //! pt-convert: what it writes decodes as the original does, here and in perf and LLDB.
 
+use std::collections::BTreeSet;
+
 use ptpipe_corpus::{Scenario, Simulation};
 
 use crate::elf::executable;
 use crate::harness::*;
+use crate::kernel::kcore_files;
 use crate::perf::{Looping, folder_with_a_and_b, forking};
 use crate::perf_data::{PID, PerfData};
 
@@ -36,24 +39,62 @@ fn each_form_gives_each_thread_what_it_ran() {
     }
 }
 
+/// The thread and the address of each instruction, as perf decodes `x.data`. It must find no error.
+fn perf_script(folder: &Folder) -> Option<Vec<(u32, u64)>> {
+    // Ubuntu's `perf` is a script that fails without a package for the running kernel.
+    if !folder.try_run("perf", &["version"])?.status.success() {
+        eprintln!("skipped: perf does not run");
+        return None;
+    }
+    let output =
+        folder.try_run("perf", &["script", "-i", "x.data", "--itrace=i1ie", "-F", "tid,ip"])?;
+    let text = String::from_utf8(output.stdout).unwrap();
+    let parse = |line: &str| {
+        let (tid, ip) = line.trim().split_once(' ')?;
+        Some((tid.parse().ok()?, u64::from_str_radix(ip.trim(), 16).ok()?))
+    };
+    Some(text.lines().map(|line| parse(line).expect(line)).collect())
+}
+
 #[test]
 fn perf_decodes_our_perf_data() {
     for cpus in [0, 2] {
         let (folder, simulation) = simulated(cpus);
         folder.ok("pt-convert x.ptf --to perf -o x.data");
-        let args = ["script", "-i", "x.data", "--itrace=i1ie", "-F", "tid,ip"];
-        let Some(output) = folder.try_run("perf", &args) else { return };
-        // Ubuntu's `perf` is a script that fails without a package for the running kernel.
-        if !folder.try_run("perf", &["version"]).unwrap().status.success() {
-            return eprintln!("skipped: perf does not run");
-        }
-        let text = String::from_utf8(output.stdout).unwrap();
+        let Some(all) = perf_script(&folder) else { return };
         for (thread, truth) in &simulation.truth {
-            let prefix = format!("{} ", thread.tid);
-            let ips = text.lines().filter_map(|line| line.trim_start().strip_prefix(&prefix));
-            let ips: Vec<_> = ips.map(|ip| u64::from_str_radix(ip.trim(), 16).unwrap()).collect();
-            assert!(ips == *truth, "{}", String::from_utf8_lossy(&output.stderr));
+            let ips = all.iter().filter(|(tid, _)| *tid == thread.tid.0).map(|(_, ip)| ip);
+            assert!(ips.eq(truth), "{thread:?}");
         }
+    }
+}
+
+#[test]
+fn perf_decodes_the_kernels_code_and_its_patches() {
+    let folder = Folder::new();
+    kcore_files().iter().for_each(|(name, bytes)| _ = folder.write(name, bytes));
+    folder.ok("pt-convert data --to perf -o x.data");
+    let Some(all) = perf_script(&folder) else { return };
+    assert_eq!(Vec::from_iter(all.into_iter().map(|(_, ip)| ip)), folder.ips("data"));
+}
+
+#[test]
+#[cfg(all(target_os = "linux", target_arch = "x86_64"))]
+fn perf_decodes_a_software_recording() {
+    let folder = Folder::new();
+    folder.write("script", "/bin/true\n/bin/true\n");
+    let recorded = folder.run("pt-record --software -o x.ptf -- /bin/sh script");
+    if !recorded.status.success() {
+        assert_has(&String::from_utf8_lossy(&recorded.stderr), "ptrace");
+        return eprintln!("skipped: ptrace is not allowed");
+    }
+    folder.ok("pt-convert x.ptf --to perf -o x.data");
+    let Some(all) = perf_script(&folder) else { return };
+    let threads = BTreeSet::from_iter(all.iter().map(|&(tid, _)| tid));
+    assert!(threads.len() > 1);
+    for thread in threads {
+        let ips = all.iter().filter(|(tid, _)| *tid == thread).map(|(_, ip)| ip);
+        assert!(ips.eq(&folder.ips(&format!("x.ptf --tid {thread}"))));
     }
 }
 

@@ -172,6 +172,9 @@ fn input_past_a_limit_is_refused() {
     huge_frame[20..24].fill(0xff);
     assert_has(&failure(read(huge_frame)), "beyond the format's limit");
 
+    let endless = Recording::read(std::io::repeat(b' '), &Hints::default());
+    assert_has(&failure(endless), "longer than the limit of 256 MiB");
+
     // Each block of 4 bytes stands for 128 KiB.
     let bomb = [&b"\x28\xb5\x2f\xfd\0\x48"[..], &b"\x02\0\x10\x41".repeat(1000)].concat();
     let perf = PerfData { records: record(81, 0, &bomb), ..PerfData::default() };

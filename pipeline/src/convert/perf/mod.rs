@@ -102,7 +102,7 @@ impl Gathered {
         }
         features.iter().try_for_each(|(_, bytes)| out.write_all(bytes))?;
         out.flush()?;
-        super::note_missing(&self.images, notes);
+        super::note_images(&self.images, notes);
         code.write(notes)
     }
 

@@ -12,6 +12,7 @@ pub const EVENT_ID: u64 = 1;
 /// As in the kernel. They keep a record's size within its 16 bits.
 const MAX_PATH_LEN: usize = 4095;
 const MAX_NAME_LEN: usize = 255;
+const MAX_PATCH_LEN: usize = 4096;
 const PROT_READ_EXEC: u32 = 5;
 const MAP_PRIVATE: u32 = 2;
 
@@ -88,6 +89,17 @@ impl Records {
         body.put_u32_le(MAP_PRIVATE);
         body.put_slice(&padded(path, 8));
         self.add(RecordType::MMAP2, cpu_mode(in_kernel), &body, ident);
+    }
+
+    /// The kernel wrote `code` over its own. What was there before is left out.
+    pub fn patch(&mut self, ident: Ident, address: u64, code: &[u8]) {
+        for (part, offset) in code.chunks(MAX_PATCH_LEN).zip((0..).step_by(MAX_PATCH_LEN)) {
+            let lens = [0, part.len() as u16].map(u16::to_le_bytes);
+            let mut body =
+                [&address.wrapping_add(offset).to_le_bytes(), lens.as_flattened(), part].concat();
+            body.resize(body.len().next_multiple_of(8), 0);
+            self.add(RecordType::TEXT_POKE, cpu_mode(true), &body, ident);
+        }
     }
 
     fn add(&mut self, kind: RecordType, misc: u16, body: &[u8], ident: Ident) {

@@ -4,18 +4,24 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::Result;
 use linux_perf_event_reader::RecordType;
+use object::ReadRef;
 use ptpipe_decoder::clock::{Nanos, Tsc};
 use ptpipe_decoder::ids::{CpuId, Pid, Thread};
+use ptpipe_decoder::setup::Producer;
 use ptpipe_decoder::sideband::{Change, Edge, Mapping, Scope, Sideband};
+use rangemap::RangeSet;
 
 use super::code::Code;
 use super::records::{Ident, Layout, Records};
 use crate::convert::Gathered;
 use crate::image::overlapping;
+use crate::input::perf::PATCHES;
 
 /// With `cpu_wide`, each switch record names the other thread too.
 pub fn records(gathered: &Gathered, cpu_wide: bool, code: &mut Code<'_>) -> Result<Vec<u8>> {
-    let sideband = &gathered.sideband;
+    let is_software = gathered.header.setup.producer == Producer::Software;
+    let hoisted = is_software.then(|| hoist(&gathered.sideband));
+    let sideband = hoisted.as_ref().unwrap_or(&gathered.sideband);
     let overrides = sideband.iter().filter_map(|item| match &item.change {
         Change::Map(mapping) if mapping.scope == Scope::Override => Some(mapping),
         _ => None,
@@ -47,6 +53,14 @@ pub fn records(gathered: &Gathered, cpu_wide: bool, code: &mut Code<'_>) -> Resu
         match item.change {
             Change::Map(ref mapping) => match mapping.scope {
                 Scope::Override => {}
+                Scope::Kernel if mapping.image.path == PATCHES => {
+                    let image = gathered.images.named(&mapping.image, None);
+                    let bytes = image
+                        .bytes()
+                        .ok()
+                        .and_then(|it| it.read_bytes_at(mapping.offset, mapping.len).ok());
+                    records.patch(of(Thread::default()), mapping.start, bytes.unwrap_or_default());
+                }
                 Scope::Kernel => writer.map(of(Thread::default()), mapping)?,
                 Scope::Process(pid) => {
                     writer.map(of(leader(pid)), mapping)?;
@@ -84,6 +98,31 @@ pub fn records(gathered: &Gathered, cpu_wide: bool, code: &mut Code<'_>) -> Resu
         }
     }
     Ok(writer.records.bytes)
+}
+
+/// The software recorder tells of code when that first runs, which is after the last timestamp and
+/// so too late for perf. A mapping that replaces nothing can as well be there from the start.
+fn hoist(sideband: &[Sideband]) -> Vec<Sideband> {
+    let mut sideband = sideband.to_vec();
+    let mut programs = BTreeMap::<Pid, (Tsc, RangeSet<u64>)>::new();
+    for item in &mut sideband {
+        match item.change {
+            Change::Exec(pid) => _ = programs.insert(pid, (item.time, RangeSet::new())),
+            Change::Fork { parent, child } if parent.pid != child.pid => {
+                let inherited = programs.get(&parent.pid).map(|(_, mapped)| mapped.clone());
+                programs.insert(child.pid, (item.time, inherited.unwrap_or_default()));
+            }
+            Change::Map(Mapping { scope: Scope::Process(pid), start, len, .. }) => {
+                let (began, mapped) = programs.entry(pid).or_default();
+                let range = start..start.saturating_add(len);
+                item.time = if mapped.overlaps(&range) { item.time } else { *began };
+                mapped.extend((!range.is_empty()).then_some(range));
+            }
+            _ => {}
+        }
+    }
+    sideband.sort_by_key(|item| item.time);
+    sideband
 }
 
 fn leader(pid: Pid) -> Thread {

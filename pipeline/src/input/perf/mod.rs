@@ -43,7 +43,7 @@ pub const KERNEL: &[u8] = b"[kernel.kallsyms]";
 pub const FILE_NAME: &str = "data";
 pub const KCORE_FOLDER: &str = "kcore_dir";
 /// The image of the instructions that the kernel wrote over its own.
-const PATCHES: &[u8] = b"[kernel.patches]";
+pub const PATCHES: &[u8] = b"[kernel.patches]";
 
 pub fn read(bytes: &Bytes, places: Places<'_>) -> Result<Recording> {
     let (metadata, records) = file::open(bytes)?;
