@@ -96,32 +96,29 @@ fn text_path(path: &[u8]) -> PathBuf {
 struct Code<'a> {
     overrides: Vec<&'a Mapping>,
     kernel: Vec<&'a Mapping>,
-    /// With how many of them an exec has ended.
-    processes: BTreeMap<Pid, (Vec<&'a Mapping>, usize)>,
+    /// By their place in the sideband, so that each is there once however it was inherited.
+    processes: BTreeMap<Pid, BTreeMap<usize, &'a Mapping>>,
 }
 
 impl<'a> Code<'a> {
     fn of(gathered: &'a Gathered) -> Self {
         let mut code = Self::default();
-        for item in &gathered.sideband {
+        let mut current = code.processes.clone();
+        for (index, item) in gathered.sideband.iter().enumerate() {
             match &item.change {
                 Change::Map(mapping) => match mapping.scope {
                     Scope::Override => code.overrides.push(mapping),
                     Scope::Kernel => code.kernel.push(mapping),
-                    Scope::Process(pid) => code.processes.entry(pid).or_default().0.push(mapping),
+                    Scope::Process(pid) => {
+                        current.entry(pid).or_default().insert(index, mapping);
+                        code.processes.entry(pid).or_default().insert(index, mapping);
+                    }
                 },
-                Change::Exec(pid) => {
-                    let (mappings, ended) = code.processes.entry(*pid).or_default();
-                    *ended = mappings.len();
-                }
+                Change::Exec(pid) => _ = current.remove(pid),
                 Change::Fork { parent, child } if parent.pid != child.pid => {
-                    let inherited = code.processes.get(&parent.pid);
-                    let inherited = inherited.map(|(mappings, ended)| mappings[*ended..].to_vec());
-                    code.processes
-                        .entry(child.pid)
-                        .or_default()
-                        .0
-                        .extend(inherited.unwrap_or_default());
+                    let inherited = current.get(&parent.pid).cloned().unwrap_or_default();
+                    code.processes.entry(child.pid).or_default().extend(&inherited);
+                    current.insert(child.pid, inherited);
                 }
                 _ => {}
             }
@@ -141,7 +138,7 @@ struct Bundler<'a> {
 impl Bundler<'_> {
     /// A `kernel` section stands for one module, and rules out processes.
     fn kernel(&mut self, code: &Code<'_>) -> Result<Option<schema::Kernel>> {
-        let has_processes = code.processes.values().any(|(mappings, _)| !mappings.is_empty());
+        let has_processes = code.processes.values().any(|mappings| !mappings.is_empty());
         if has_processes || !code.overrides.is_empty() {
             return Ok(None);
         }
@@ -165,11 +162,11 @@ impl Bundler<'_> {
             }
         }
         let processes = threads.into_iter().map(|(pid, threads)| {
-            let own = code.processes.get(&pid).map_or(&[][..], |(mappings, _)| mappings);
+            let own = code.processes.get(&pid).into_iter().flat_map(BTreeMap::values);
             let is_hidden = |own: &Mapping| {
                 code.overrides.iter().any(|over| overlapping(&[own, over]).contains(&true))
             };
-            let shown = own.iter().chain(&code.kernel).filter(|own| !is_hidden(own));
+            let shown = own.chain(&code.kernel).filter(|own| !is_hidden(own));
             let modules =
                 self.modules(&code.overrides.iter().chain(shown).copied().collect::<Vec<_>>())?;
             let triple = Some("x86_64-*-linux".into());

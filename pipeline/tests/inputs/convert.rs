@@ -83,7 +83,7 @@ fn perf_decodes_the_kernels_code_and_its_patches() {
 fn perf_decodes_a_software_recording() {
     let folder = Folder::new();
     folder.write("script", "/bin/true\n/bin/true\n");
-    let recorded = folder.run("pt-record --software -o x.ptf -- /bin/sh script");
+    let recorded = folder.run("pt-record --backend software -o x.ptf -- /bin/sh script");
     if !recorded.status.success() {
         assert_has(&String::from_utf8_lossy(&recorded.stderr), "ptrace");
         return eprintln!("skipped: ptrace is not allowed");
@@ -192,4 +192,17 @@ fn an_input_that_is_not_whole_replaces_nothing() {
         assert_has(&folder.error(&format!("pt-convert cut --to {args}")), "cut short");
     }
     assert_eq!([folder.read("out"), folder.read("bundle/trace.json")], [b"old", b"old"]);
+}
+
+#[test]
+fn processes_that_take_turns_at_two_ids_inherit_each_mapping_once() {
+    let (folder, mut perf) = (folder_with_a_and_b(), PerfData::default());
+    perf.program(1, PID, AT, "/a").trace(0, &runs(&[(1000, AT)]));
+    for time in (2..200).step_by(2) {
+        perf.fork(time, PID, 8).fork(time + 1, 8, PID);
+    }
+    folder
+        .write("perf.data", perf.file())
+        .ok("pt-convert perf.data --symfs . --to bundle -o bundle");
+    assert_eq!(folder.ips("bundle"), [AT, AT + 1]);
 }

@@ -11,7 +11,7 @@ use anyhow::{Result, ensure};
 use bytes::BufMut;
 use linux_perf_event_reader::{AttrFlags, SampleFormat};
 use ptpipe_decoder::ids::{Stream, Tid};
-use ptpipe_decoder::setup::Setup;
+use ptpipe_decoder::setup::{Filter, Setup};
 use ptpipe_decoder::sideband::Change;
 
 use super::gather::{Gathered, Stretch};
@@ -120,6 +120,11 @@ impl Gathered {
     /// The AUXTRACE_INFO record.
     fn info(&self, switches: Switches) -> Result<Vec<u8>> {
         let setup = &self.header.setup;
+        let is_plain = |filter: &Filter| !filter.path.iter().any(|byte| b" ,\0".contains(byte));
+        ensure!(
+            setup.filters.iter().all(is_plain),
+            "a perf.data cannot hold an address filter on a path with a space or a comma"
+        );
         let filters = setup.filters.iter().map(|filter| {
             let (first, last) = (*filter.range.start(), *filter.range.end());
             let range =
