@@ -5,6 +5,7 @@ use std::sync::LazyLock;
 use memchr::memmem::Finder;
 use minicbor::{Decode, Encode};
 
+use crate::cpu::Quirks;
 use crate::packet::{PSB, Packet, PacketErrorKind, Parser, padding};
 
 static FINDER: LazyLock<Finder<'static>> = LazyLock::new(|| Finder::new(&PSB));
@@ -60,8 +61,9 @@ impl Status {
     /// Reads the status from `block`, which starts with a PSB.
     pub fn parse(block: &[u8]) -> Self {
         let mut status = Self::default();
-        let (mut parser, mut rest) =
-            (Parser::default(), block.get(PSB.len()..).unwrap_or_default());
+        // On a CPU without this erratum, the decoder reports the bad packet.
+        let mut parser = Parser::with(Quirks { skz84: true, ..Quirks::default() });
+        let mut rest = block.get(PSB.len()..).unwrap_or_default();
         loop {
             rest = &rest[padding(rest)..];
             let (packet, len) = match parser.parse(rest) {

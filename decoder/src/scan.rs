@@ -122,20 +122,19 @@ pub struct Census {
 
 /// Counts the packets in `bytes`, which start with one.
 pub fn census(bytes: &[u8]) -> Census {
+    census_with(Parser::default(), bytes)
+}
+
+/// As [`census`], by a parser that may allow for errata.
+pub fn census_with(mut parser: Parser, bytes: &[u8]) -> Census {
     let mut offsets = [0; BATCH_BYTES + boundaries::OVERSHOOT];
-    let (mut parser, mut position, mut packets) = (Parser::default(), 0, 0);
+    let (mut position, mut packets) = (0, 0);
     while position < bytes.len() {
-        if !parser.in_block() {
-            let found = boundaries::find(
-                &bytes[position..],
-                0,
-                BATCH_BYTES,
-                Wanted::FlowAndTime,
-                &mut offsets,
-            );
-            position += found.next;
-            packets += found.count as u64;
-        }
+        let ahead = &bytes[position..bytes.len().min(position + offsets.len())];
+        let plain = boundaries::plain_part(ahead, 0, &parser);
+        let found = boundaries::find(plain, 0, BATCH_BYTES, Wanted::FlowAndTime, &mut offsets);
+        position += found.next;
+        packets += found.count as u64;
         match parser.parse(&bytes[position..]) {
             Ok((packet, len)) => {
                 position += len;

@@ -5,7 +5,7 @@ use std::io::{self, Write};
 
 use bytes::Bytes;
 use ptpipe_decoder::ids::{Stream, Thread};
-use ptpipe_decoder::packet::{Packet, PacketError, Packets};
+use ptpipe_decoder::packet::{Packet, PacketError, Parser};
 use ptpipe_decoder::scan;
 
 use crate::Recording;
@@ -14,6 +14,7 @@ use crate::text::printable;
 
 /// Lists the packets as ptdump does. Returns how the recording ended.
 pub fn packets(recording: Recording, with_pad: bool, out: &mut impl Write) -> io::Result<Ending> {
+    let parser = Parser::new(&recording.header.setup);
     // Raw PT has no name to head its listing with.
     let mut listed = Stream::Thread(Thread::default());
     each_stretch(recording, |stream, offset, stretch| {
@@ -24,7 +25,7 @@ pub fn packets(recording: Recording, with_pad: bool, out: &mut impl Write) -> io
             return writeln!(out, "[{offset:016x}: data was lost; going on at the next PSB]")
                 .map(|()| true);
         };
-        for packet in Packets::new(&bytes, offset) {
+        for packet in parser.packets(&bytes, offset) {
             match packet {
                 Ok((_, Packet::Pad)) if !with_pad => {}
                 Ok((offset, packet)) => writeln!(out, "{offset:016x}  {packet}")?,
@@ -42,10 +43,10 @@ pub fn count(
     recording: Recording,
     mut error: impl FnMut(Stream, PacketError),
 ) -> io::Result<(u64, Ending)> {
-    let mut total = 0;
+    let (mut total, parser) = (0, Parser::new(&recording.header.setup));
     let ending = each_stretch(recording, |stream, offset, stretch| {
         let Stretch::Packets(bytes) = stretch else { return Ok(true) };
-        let census = scan::census(&bytes);
+        let census = scan::census_with(parser, &bytes);
         total += census.packets;
         census.error.inspect(|found| {
             error(stream, PacketError { offset: offset.wrapping_add(found.offset), ..*found })

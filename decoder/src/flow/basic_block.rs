@@ -8,6 +8,9 @@ use super::{ExecMode, Far, Span, Transfer};
 
 /// Keeps a block's length within a span's 16 bits.
 const MAX_INSTRUCTIONS: u16 = 1024;
+/// The one branch of APX, which iced-x86 does not know. Its target comes in a TIP.
+const JMPABS: &[u8] = b"\xd5\x00\xa1";
+const JMPABS_LEN: u8 = 11;
 
 /// Instructions up to one that the trace may have something to say about.
 #[derive(Clone, Copy, Debug)]
@@ -56,13 +59,24 @@ impl BasicBlock {
             match decoder.last_error() {
                 DecoderError::None => {}
                 _ if span.instructions > 0 => break,
+                _ if mode == ExecMode::Bits64 && bytes.starts_with(JMPABS) => {
+                    lengths.push(JMPABS_LEN);
+                    span = Span {
+                        instructions: 1,
+                        len: JMPABS_LEN.into(),
+                        last_len: JMPABS_LEN,
+                        ..span
+                    };
+                    exit = Some(Exit::Indirect(Transfer::IndirectJump));
+                    break;
+                }
                 DecoderError::NoMoreBytes => return Err(Unreadable::Truncated),
                 _ => return Err(Unreadable::Invalid),
             }
             lengths.push(instruction.len() as u8);
             span.instructions += 1;
-            span.last_at = span.len;
-            span.len += instruction.len() as u16;
+            span.last_len = instruction.len() as u8;
+            span.len += u16::from(span.last_len);
             exit = classify(&instruction);
         }
         Ok(Self {
@@ -73,13 +87,13 @@ impl BasicBlock {
 
     /// The instructions before the one at `ip`, if the block has one there.
     pub fn before(&self, ip: u64, lengths: &[u8]) -> Option<Span> {
-        let len = ip.checked_sub(self.span.start).filter(|&len| len <= self.span.last_at.into())?;
-        let mut span = Span { instructions: 0, last_at: 0, len: 0, ..self.span };
+        let len = ip.checked_sub(self.span.start).filter(|&len| len < self.span.len.into())?;
+        let mut span = Span { instructions: 0, last_len: 0, len: 0, ..self.span };
         let mut lengths = lengths[span.lengths as usize..].iter();
         while u64::from(span.len) < len {
             span.instructions += 1;
-            span.last_at = span.len;
-            span.len += u16::from(*lengths.next()?);
+            span.last_len = *lengths.next()?;
+            span.len += u16::from(span.last_len);
         }
         (u64::from(span.len) == len).then(|| span.leaving(Transfer::Next, Some(ip)))
     }
@@ -92,7 +106,7 @@ pub fn empty_span(start: u64, mode: ExecMode) -> Span {
         lengths: 0,
         region: 0,
         instructions: 0,
-        last_at: 0,
+        last_len: 0,
         len: 0,
         has_target: false,
         transfer: Transfer::Next,

@@ -7,18 +7,14 @@ use std::ops::Range;
 
 use rustc_hash::FxHashMap;
 
-use super::program::{Known, Program, Reader, RegionId, bytes_from};
+use super::program::{BlockId, Known, Program, Reader, RegionId, bytes_from};
 use super::step::{Effect, Fault, Phase, Rules, State, step};
 use super::transitions::{
-    MAX_PUSHES, NEEDS_ATTENTION, NEEDS_NOTHING, NeedsId, StateId, Transition, Transitions,
-    scramble, unscramble,
+    MAX_PUSHES, NEEDS_ATTENTION, NEEDS_NOTHING, NeedsId, Row, StateId, Transition, Transitions,
 };
 use super::{Pause, Span, Transfer};
 use crate::code::{Memory, Origin};
 use crate::lexer::{Symbol, Token};
-
-/// Keeps the bits of return entries from cancelling those of states in a hash.
-const RETURN_ROTATION: u32 = 14;
 
 /// The index of a step in its cache.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
@@ -68,6 +64,7 @@ struct Detail {
     spans: Range<u32>,
     needs: NeedsId,
     pause: Option<Pause>,
+    extras: u32,
 }
 
 /// What a step does that the lockstep loop cannot.
@@ -75,6 +72,7 @@ struct Detail {
 pub(super) struct Extras {
     pub pushes: Vec<u32>,
     pub gap: Option<Fault>,
+    pub ends_gap: bool,
 }
 
 /// Holds the steps that [`StepId`]s stand for.
@@ -82,10 +80,11 @@ pub(super) struct Extras {
 pub struct StepCache {
     pub(super) transitions: Transitions,
     details: Vec<Detail>,
-    pub(super) extras: FxHashMap<StepId, Extras>,
+    extras: Vec<Extras>,
     spans: Vec<Span>,
     program: Program,
-    states: Vec<State>,
+    /// Each with the basic block that its last step began in.
+    states: Vec<(State, Option<BlockId>)>,
     /// The region only keeps apart different programs at the same address.
     state_ids: FxHashMap<(State, RegionId), StateId>,
     returns: Vec<u64>,
@@ -102,11 +101,10 @@ impl Default for StepCache {
         Self {
             details: vec![Detail::default(); transitions.all().len()],
             transitions,
-            extras: FxHashMap::default(),
+            extras: Vec::new(),
             spans: Vec::new(),
             program: Program::default(),
-            // The first stands in for the idle state.
-            states: vec![State::START],
+            states: Vec::new(),
             state_ids: FxHashMap::default(),
             // The first stands for an empty return stack.
             returns: vec![0],
@@ -148,7 +146,6 @@ impl StepCache {
             start: span.start.wrapping_add(bytes.into()),
             lengths: span.lengths + u32::from(count),
             instructions: span.instructions - count,
-            last_at: span.last_at - bytes,
             len: span.len - bytes,
             ..*span
         }
@@ -166,99 +163,105 @@ impl StepCache {
 
     /// Whether the cache has outgrown `cap` bytes, or one of its id spaces.
     pub(super) fn is_full(&self, cap: usize) -> bool {
-        let steps = 128 * (self.details.len() + self.states.len() + self.extras.len());
-        let bytes =
-            steps + size_of_val(&*self.spans) + 32 * self.returns.len() + self.program.bytes();
+        let steps = 96 * (self.details.len() + self.states.len() + self.extras.len());
+        let bytes = steps
+            + size_of_val(self.transitions.slots())
+            + size_of_val(&*self.spans)
+            + 32 * self.returns.len()
+            + self.program.bytes();
         bytes > cap || self.needs.len() >= NeedsId::MAX.into()
     }
 
-    pub(super) fn state(&self, id: StateId) -> State {
-        self.states[unscramble(id.0) >> 1]
+    /// Whether a step used up a token, as opposed to a return address or nothing.
+    pub(super) fn took_token(&self, id: StepId) -> bool {
+        // Only tokens have a kind in their high half.
+        self.transitions.all()[id.index()].token.0 >> 32 != 0
     }
 
-    pub(super) fn state_id(&mut self, state: State, region: RegionId) -> StateId {
-        *self.state_ids.entry((state, region)).or_insert_with(|| {
-            self.states.push(state);
-            StateId(scramble(
-                (self.states.len() - 1) << 1 | usize::from(state.phase != Phase::AwaitingReturn),
-            ))
-        })
+    pub(super) fn state(&self, row: Row) -> State {
+        self.states[self.transitions.state(row).0 as usize].0
+    }
+
+    pub(super) fn row(&mut self, state: State, region: RegionId) -> Row {
+        let id = *self.state_ids.entry((state, region)).or_insert_with(|| {
+            self.states.push((state, None));
+            self.transitions.add_state(state.phase != Phase::AwaitingReturn)
+        });
+        self.transitions.row(id)
     }
 
     /// The address that a return-stack entry stands for.
     pub(super) fn return_address(&self, entry: u32) -> Option<u64> {
-        (entry != 0).then(|| self.returns[unscramble(entry.rotate_left(RETURN_ROTATION))])
+        (entry != 0).then(|| self.returns[entry as usize])
     }
 
     /// The return-stack entry for `address`. It serves as a token too.
     pub(super) fn return_entry(&mut self, address: u64) -> u32 {
         *self.return_ids.entry(address).or_insert_with(|| {
             self.returns.push(address);
-            scramble(self.returns.len() - 1).rotate_right(RETURN_ROTATION)
+            self.returns.len() as u32 - 1
         })
     }
 
-    /// The step from `state` by `token` in `memory`, which is taken now if it is not cached.
+    /// The step from `row` by `token` in `memory`, which is taken now if it is not cached.
     pub(super) fn resolve(
         &mut self,
-        (state, token): (StateId, Token),
+        (row, token): (Row, Token),
         rules: &Rules,
         memory: &dyn Memory,
         known: &mut Known,
     ) -> StepId {
-        let symbol = match state.takes_token() {
-            true => token.symbol(),
-            false => Symbol::Return(self.return_address(token.0 as u32)),
-        };
-        let from = self.state(state);
-        let Self { transitions, details, needs, program, seen, effect, .. } = self;
+        let state = self.transitions.state(row);
+        let Self { transitions, details, needs, program, seen, .. } = self;
         let cached = transitions.find(state, token, |id| {
-            let mut code = Reader::new(program, memory, known, seen);
+            let mut code = Reader::new(program, memory, known, seen, None);
             needs[usize::from(details[id.index()].needs)].iter().all(|&region| code.has(region))
         });
         if let Some(id) = cached {
             return id;
         }
-        let mut code = Reader::new(program, memory, known, seen);
-        let to = step(from, symbol, rules, &mut code, effect);
+        let symbol = match row.takes_token() {
+            true => token.symbol(),
+            false => Symbol::Return(self.return_address(token.0 as u32)),
+        };
+        let (from, first_block) = &mut self.states[state.0 as usize];
+        let mut code = Reader::new(&mut self.program, memory, known, &mut self.seen, *first_block);
+        let to = step(*from, symbol, rules, &mut code, &mut self.effect);
         let region = if to.phase.has_ip() { code.region_at(to.ip) } else { 0 };
-        let next = self.state_id(to, region);
-        self.keep(state, token, next, from.phase.in_gap() && !to.phase.in_gap())
+        *first_block = code.first_block();
+        let ends_gap = from.phase.in_gap() && !to.phase.in_gap();
+        let next = self.row(to, region);
+        self.keep(state, Transition { token, ..Transition::to(next) }, ends_gap)
     }
 
     /// Stores the step that was just taken.
-    fn keep(&mut self, state: StateId, token: Token, next: StateId, ends_gap: bool) -> StepId {
+    fn keep(&mut self, state: StateId, mut transition: Transition, ends_gap: bool) -> StepId {
         let effect = std::mem::take(&mut self.effect);
         let needs = self.needs_id();
         let first_span = self.spans.len() as u32;
         self.spans.extend_from_slice(&effect.spans);
-        self.details.push(Detail {
-            spans: first_span..self.spans.len() as u32,
-            needs,
-            pause: effect.pause,
-        });
+        let spans = first_span..self.spans.len() as u32;
+        let mut detail = Detail { spans, needs, pause: effect.pause, extras: 0 };
 
-        let mut transition = Transition {
-            token,
-            state,
-            next,
-            pushes: [0; MAX_PUSHES],
-            needs,
-            growth: -i16::from(effect.pop),
-        };
+        (transition.needs, transition.growth) = (needs, -i16::from(effect.pop));
         let entries = effect.pushes.iter().map(|&address| self.return_entry(address));
-        let mut extras = None;
         if effect.gap.is_some() || ends_gap || entries.len() > MAX_PUSHES {
             transition.needs = NEEDS_ATTENTION;
-            extras = Some(Extras { pushes: entries.collect(), gap: effect.gap });
+            let extras = Extras { pushes: entries.collect(), gap: effect.gap, ends_gap };
+            detail.extras = self.extras.len() as u32;
+            self.extras.push(extras);
         } else {
             transition.growth += entries.len() as i16;
             transition.pushes.iter_mut().zip(entries).for_each(|(slot, entry)| *slot = entry);
         }
-        let id = self.transitions.insert(transition);
-        self.extras.extend(extras.map(|extras| (id, extras)));
+        self.details.push(detail);
         self.effect = effect;
-        id
+        self.transitions.insert(state, transition)
+    }
+
+    /// Those of a step that needs attention.
+    pub(super) fn extras(&self, id: StepId) -> &Extras {
+        &self.extras[self.details[id.index()].extras as usize]
     }
 
     /// Interns the regions that the last step looked at.

@@ -3,7 +3,7 @@
 use super::lane::Lane;
 use super::lockstep::{self, LANES, Met, ROUNDS, Tapes};
 use super::step::{Phase, Rules, State};
-use super::transitions::{NEEDS_ATTENTION, NEEDS_NOTHING, StateId};
+use super::transitions::{NEEDS_ATTENTION, NEEDS_NOTHING, Row};
 use super::{GapCause, Mark, Place, Sink, StepCache, StepId};
 use crate::clock::{Clock, ClockConfig, Tsc, goes_back};
 use crate::code::Memory;
@@ -117,7 +117,7 @@ impl Decoder {
         for lane in 0..LANES {
             self.start_block(lane, waiting.next(), blocks, sink);
         }
-        while self.lanes.iter().any(|lane| lane.state != StateId::IDLE) {
+        while self.lanes.iter().any(|lane| lane.row != Row::IDLE) {
             if self.round == ROUNDS {
                 self.send_all(sink);
             }
@@ -131,9 +131,7 @@ impl Decoder {
             self.round = round;
             let Some(index) = stuck else { continue };
             let lane = &self.lanes[index];
-            if lane.state == StateId::IDLE {
-                self.cache.transitions.find(StateId::IDLE, Token(0), |_| true);
-            } else if self.next_token(index) != Token::END {
+            if self.next_token(index) != Token::END {
                 self.step(index, &blocks[lane.place.block], sink);
             } else if !self.refill(index, &blocks[lane.place.block], sink) {
                 self.start_block(index, waiting.next(), blocks, sink);
@@ -143,7 +141,7 @@ impl Decoder {
 
     fn next_token(&self, index: usize) -> Token {
         let lane = &self.lanes[index];
-        match lane.state.takes_token() {
+        match lane.row.takes_token() {
             true => lane.batch.tokens()[lane.token],
             false => Token(lane.stack.peek().into()),
         }
@@ -160,10 +158,10 @@ impl Decoder {
         lane.stack.clear();
         lane.batch.reset(0);
         lane.restart();
-        (lane.state, lane.sent_rounds, lane.joining) = (StateId::IDLE, self.round, false);
+        (lane.row, lane.sent_rounds, lane.joining) = (Row::IDLE, self.round, false);
         let Some(block) = block else { return };
         lane.place = Place { block, segment: 0 };
-        lane.state = self.cache.state_id(State::START, 0);
+        lane.row = self.cache.row(State::START, 0);
         lane.lexer =
             Lexer::new(self.rules.quirks, sink.wants_time().then(|| Clock::new(self.clock)));
         lane.lexer.fill(&blocks[block].bytes[..segment_end(&blocks[block], 0)], &mut lane.batch);
@@ -233,45 +231,50 @@ impl Decoder {
         let token = self.next_token(index);
         let lane = &mut self.lanes[index];
         let memory = block.segments[lane.place.segment].memory;
-        let id = self.cache.resolve((lane.state, token), &self.rules, memory, &mut lane.known);
+        let id = self.cache.resolve((lane.row, token), &self.rules, memory, &mut lane.known);
+        self.cache.transitions.refresh(std::mem::replace(&mut lane.last, id));
         let transition = self.cache.transitions.all()[id.index()];
-        let pop = transition.growth < 0 || !lane.state.takes_token();
+        let pop = transition.growth < 0 || !lane.row.takes_token();
         if pop {
             lane.stack.pop();
         }
-        if transition.needs == NEEDS_ATTENTION {
-            return self.attend(index, id, block, sink);
-        }
-        let met = &mut self.met[usize::from(transition.needs)];
-        if *met & 1 << index == 0 {
-            *met |= 1 << index;
-            lane.met.push(transition.needs);
-        }
-        let pushes = &transition.pushes[..(transition.growth + i16::from(pop)) as usize];
+        let pushes = if transition.needs == NEEDS_ATTENTION {
+            let extras = self.cache.extras(id);
+            if extras.gap.is_some() || extras.ends_gap {
+                return self.cross_gap(index, id, block, sink);
+            }
+            &extras.pushes
+        } else {
+            let met = &mut self.met[usize::from(transition.needs)];
+            if *met & 1 << index == 0 {
+                *met |= 1 << index;
+                lane.met.push(transition.needs);
+            }
+            &transition.pushes[..(transition.growth + i16::from(pop)) as usize]
+        };
         pushes.iter().for_each(|&entry| lane.stack.push(entry));
-        lane.token += usize::from(lane.state.takes_token());
-        lane.state = transition.next;
-        // The lane missed the last round, so its place on the tape is free unless it was sent.
+        lane.token += usize::from(lane.row.takes_token());
+        lane.row = transition.next;
+        // The lane missed the last round, so its place on the tape is free.
         self.tapes[index][self.round - 1] = id;
     }
 
-    /// Finishes a step that opens or ends a gap, or makes many calls.
-    fn attend(&mut self, index: usize, id: StepId, block: &Block<'_>, sink: &mut impl Sink) {
+    /// Finishes a step that opens or ends a gap. The return stack is empty in a gap.
+    fn cross_gap(&mut self, index: usize, id: StepId, block: &Block<'_>, sink: &mut impl Sink) {
         let (lane, cache) = (&mut self.lanes[index], &self.cache);
         lane.send(&self.tapes[index][..self.round], cache, sink);
         lane.skip_token();
+        lane.stack.clear();
         let offset = block.offset.wrapping_add(lane.batch.offset(lane.token - 1) as u64);
-        let (extras, next) = (&cache.extras[&id], cache.transitions.all()[id.index()].next);
-        let from = cache.state(std::mem::replace(&mut lane.state, next)).phase;
+        let next = cache.transitions.all()[id.index()].next;
+        let from = cache.state(std::mem::replace(&mut lane.row, next)).phase;
 
         // A step's code comes before the gap that it opens, and after the gap that it ends.
         let resumes = cache.step(id).begins_run();
         if !resumes {
             sink.steps(lane.place, &[id], cache);
         }
-        extras.pushes.iter().for_each(|&entry| lane.stack.push(entry));
-        if let Some(fault) = extras.gap {
-            lane.stack.clear();
+        if let Some(fault) = cache.extras(id).gap {
             lane.close_gap(offset, false, sink);
             let from_start = from == Phase::Synced && cache.step(id).instructions() == 0;
             lane.open_gap(fault, offset, from_start && matches!(fault.0, GapCause::MissingCode(_)));
@@ -303,8 +306,9 @@ impl Decoder {
         for index in 0..LANES {
             self.leave(index);
             let lane = &mut self.lanes[index];
-            if lane.state != StateId::IDLE {
-                lane.state = self.cache.state_id(old.state(lane.state), 0);
+            lane.last = StepId::EMPTY;
+            if lane.row != Row::IDLE {
+                lane.row = self.cache.row(old.state(lane.row), 0);
             }
             for entry in lane.stack.live() {
                 *entry = old

@@ -3,7 +3,7 @@
 use super::program::Known;
 use super::return_stack::ReturnStack;
 use super::step::Fault;
-use super::transitions::{NeedsId, StateId};
+use super::transitions::{NeedsId, Row};
 use super::{Gap, Mark, Place, Sink, StepCache, StepId};
 use crate::code::Version;
 use crate::cpu::Quirks;
@@ -16,7 +16,9 @@ pub struct Lane {
     pub batch: Box<Batch>,
     /// The index of the next token in the batch.
     pub token: usize,
-    pub state: StateId,
+    pub row: Row,
+    /// The step that led to `row`, if any did.
+    pub last: StepId,
     pub stack: ReturnStack,
     /// Whether the batch is the symbol that joins the block to its successor.
     pub joining: bool,
@@ -40,7 +42,8 @@ impl Default for Lane {
             lexer: Lexer::new(Quirks::default(), None),
             batch: Batch::new(),
             token: 0,
-            state: StateId::IDLE,
+            row: Row::IDLE,
+            last: StepId::EMPTY,
             stack: ReturnStack::default(),
             joining: false,
             version: None,
@@ -63,18 +66,17 @@ impl Lane {
     /// Sends what is new on `tape`, with each note before the step of the token after it.
     pub fn send(&mut self, tape: &[StepId], cache: &StepCache, sink: &mut impl Sink) {
         let mut steps = &tape[std::mem::replace(&mut self.sent_rounds, tape.len())..];
-        if self.state == StateId::IDLE {
+        if self.row == Row::IDLE {
             return;
         }
-        let transitions = cache.transitions.all();
         while let Some(note) = self.batch.notes.get(self.sent_notes) {
             // Return steps of the token before the note may still be to come.
-            if note.token > self.token || note.token == self.token && !self.state.takes_token() {
+            if note.token > self.token || note.token == self.token && !self.row.takes_token() {
                 break;
             }
             let mut before = steps.len();
             for (index, step) in steps.iter().enumerate() {
-                if transitions[step.index()].state.takes_token() {
+                if cache.took_token(*step) {
                     if self.sent_tokens == note.token {
                         before = index;
                         break;
@@ -102,7 +104,7 @@ impl Lane {
 
     /// Moves past the token of a step that is not on the tape.
     pub fn skip_token(&mut self) {
-        self.token += usize::from(self.state.takes_token());
+        self.token += usize::from(self.row.takes_token());
         self.sent_tokens = self.token;
     }
 

@@ -13,7 +13,7 @@ use std::hint::select_unpredictable;
 use super::StepId;
 use super::lane::Lane;
 use super::return_stack::STORE;
-use super::transitions::{NeedsId, StateId, Transition, Transitions, slot};
+use super::transitions::{NeedsId, Row, Transition, Transitions};
 use crate::RETURN_STACK_DEPTH;
 use crate::lexer::Token;
 
@@ -40,45 +40,48 @@ pub fn run<const RETURNS: bool>(
     tapes: &mut Tapes,
     mut round: usize,
 ) -> (usize, Option<usize>) {
-    let (heads, all) = (transitions.heads(), transitions.all().as_ptr());
-    let mask = heads.len() as u32 - 1;
-    let mut states = [StateId::IDLE; LANES];
-    let mut tokens = [std::ptr::null(); LANES];
+    let (slots, all) = (transitions.slots(), transitions.all().as_ptr());
+    let mut starts = [Transition::to(Row::IDLE); LANES];
+    let mut tokens = [IDLE_TOKENS.as_ptr(); LANES];
     let mut tops = [std::ptr::null_mut(); LANES];
     for (index, lane) in lanes.iter_mut().enumerate() {
-        assert!(lane.token < lane.batch.tokens().len());
+        if lane.row != Row::IDLE {
+            assert!(
+                lane.token < lane.batch.tokens().len()
+                    && lane.row.slot(Token(u64::MAX)) < slots.len()
+            );
+            (starts[index].next, tokens[index]) =
+                (lane.row, lane.batch.tokens()[lane.token..].as_ptr());
+        }
         lane.stack.make_room();
-        states[index] = lane.state;
-        tokens[index] = if lane.state == StateId::IDLE {
-            IDLE_TOKENS.as_ptr()
-        } else {
-            lane.batch.tokens()[lane.token..].as_ptr()
-        };
         tops[index] = lane.stack.slots.as_mut_ptr().wrapping_add(lane.stack.top);
     }
+    // One pointer to its last step takes the place of each lane's row, since registers are short.
+    let mut lasts: [*const Transition; LANES] = starts.each_ref().map(|start| start as _);
 
+    let first_round = round;
     let mut stuck = None;
     'rounds: while round < ROUNDS {
         for lane in 0..LANES {
-            let (state, top) = (states[lane], tops[lane]);
-            let takes_token = !RETURNS || state.takes_token();
             // SAFETY:
-            // - A lane only moves past a token that has a transition. No state that takes tokens
-            //   has one for `Token::END`, which is a batch's last. An idle lane has a token a round.
-            // - `slot` is below the number of heads, and each head is the id of a transition.
+            // - A lane only moves past a token that has a transition. `Token::END`, which is a
+            //   batch's last, has none. An idle lane has a token for each round.
+            // - Rows lie within the slots, and each of their slots is the id of a transition.
             // - `make_room` left space for `ROUNDS` steps that each pop one entry or push
             //   `MAX_PUSHES`, and for the stores at both ends of the live entries.
             // - `pushes` is followed by four more initialised bytes of its transition.
             unsafe {
+                let (row, top) = ((*lasts[lane]).next, tops[lane]);
+                let takes_token = !RETURNS || row.takes_token();
                 let token = select_unpredictable(takes_token, *tokens[lane], Token((*top).into()));
-                let id = *heads.get_unchecked(slot(state, token, mask));
+                let id = *slots.get_unchecked(row.slot(token));
                 let step = all.byte_add(id.0 as usize * (size_of::<Transition>() / StepId::STRIDE));
                 if (*step).token != token || met[usize::from((*step).needs)] & 1 << lane == 0 {
                     stuck = Some(lane);
                     break 'rounds;
                 }
                 tokens[lane] = tokens[lane].add(takes_token.into());
-                states[lane] = (*step).next;
+                lasts[lane] = step;
                 tapes[lane][round] = id;
                 if RETURNS {
                     let pushes = step
@@ -95,15 +98,18 @@ pub fn run<const RETURNS: bool>(
         round += 1;
     }
 
-    for (index, lane) in
-        lanes.iter_mut().enumerate().filter(|(_, lane)| lane.state != StateId::IDLE)
-    {
-        lane.state = states[index];
-        lane.token =
-            (tokens[index].addr() - lane.batch.tokens().as_ptr().addr()) / size_of::<Token>();
-        if RETURNS {
-            lane.stack
-                .settle((tops[index].addr() - lane.stack.slots.as_ptr().addr()) / size_of::<u32>());
+    for (index, lane) in lanes.iter_mut().enumerate() {
+        let end = round + usize::from(stuck.is_some_and(|stuck| index < stuck));
+        if end > first_round && lane.row != Row::IDLE {
+            lane.last = tapes[index][end - 1];
+            lane.row = transitions.all()[lane.last.index()].next;
+            lane.token =
+                (tokens[index].addr() - lane.batch.tokens().as_ptr().addr()) / size_of::<Token>();
+            if RETURNS {
+                lane.stack.settle(
+                    (tops[index].addr() - lane.stack.slots.as_ptr().addr()) / size_of::<u32>(),
+                );
+            }
         }
     }
     if let Some(first) = stuck {

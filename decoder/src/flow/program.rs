@@ -1,9 +1,11 @@
 //! The code that the decoder has seen, and one memory's view of it.
 
+use std::collections::hash_map::Entry;
+
 use rustc_hash::FxHashMap;
 
 use super::basic_block::{BasicBlock, Unreadable};
-use super::{ExecMode, GapCause};
+use super::{ExecMode, GapCause, Span};
 use crate::code::{Memory, Origin, Region};
 
 const MAX_INSTRUCTION_LEN: usize = 15;
@@ -11,13 +13,18 @@ const MAX_INSTRUCTION_LEN: usize = 15;
 /// An index into [`Program::regions`].
 pub type RegionId = u32;
 
+/// One more than an index into a program's blocks.
+pub type BlockId = std::num::NonZeroU32;
+
 /// Regions and basic blocks. Both are facts that hold whichever process maps them.
 #[derive(Debug, Default)]
 pub struct Program {
     pub regions: Vec<Region>,
     region_ids: FxHashMap<(u64, u64, Origin), RegionId>,
-    block_ids: FxHashMap<(u64, RegionId, ExecMode), u32>,
-    blocks: Vec<BasicBlock>,
+    block_ids: FxHashMap<(u64, RegionId, ExecMode), BlockId>,
+    /// Each with the block that last came after it by a jump, and the one that did by falling
+    /// through. In a large program, these guesses are much cheaper than the hash table.
+    blocks: Vec<(BasicBlock, [Option<BlockId>; 2])>,
     /// The length of each instruction of each block.
     pub lengths: Vec<u8>,
 }
@@ -38,6 +45,9 @@ pub struct Reader<'a> {
     memory: &'a dyn Memory,
     known: &'a mut Known,
     seen: &'a mut Vec<RegionId>,
+    /// The first block that was read, or until then a guess at it.
+    first: Option<BlockId>,
+    last: Option<BlockId>,
 }
 
 impl<'a> Reader<'a> {
@@ -46,15 +56,21 @@ impl<'a> Reader<'a> {
         memory: &'a dyn Memory,
         known: &'a mut Known,
         seen: &'a mut Vec<RegionId>,
+        first: Option<BlockId>,
     ) -> Self {
         seen.clear();
-        Self { program, memory, known, seen }
+        Self { program, memory, known, seen, first, last: None }
+    }
+
+    pub fn first_block(&self) -> Option<BlockId> {
+        self.first
     }
 
     pub fn lengths(&self) -> &[u8] {
         &self.program.lengths
     }
 
+    #[inline]
     pub fn region_at(&mut self, address: u64) -> RegionId {
         if let Some(&id) = self.seen.last()
             && let region = &self.program.regions[id as usize]
@@ -62,6 +78,10 @@ impl<'a> Reader<'a> {
         {
             return id;
         }
+        self.other_region(address)
+    }
+
+    fn other_region(&mut self, address: u64) -> RegionId {
         let id = match self.known.range(address..).next() {
             Some((_, &(first, id))) if first <= address => id,
             _ => {
@@ -90,33 +110,61 @@ impl<'a> Reader<'a> {
         &self.program.regions[id as usize]
     }
 
-    pub fn block(&mut self, ip: u64, mode: ExecMode) -> Result<BasicBlock, GapCause> {
-        let id = self.region_at(ip);
-        let Program { regions, block_ids, blocks, lengths, .. } = self.program;
-        let slot = match block_ids.entry((ip, id, mode)) {
-            std::collections::hash_map::Entry::Occupied(known) => {
-                return Ok(blocks[*known.get() as usize]);
-            }
-            std::collections::hash_map::Entry::Vacant(slot) => slot,
-        };
-        match BasicBlock::decode(bytes_from(&regions[id as usize], ip)?, (ip, mode), id, lengths) {
-            Ok(block) => {
-                slot.insert(blocks.len() as u32);
-                blocks.push(block);
-                Ok(block)
-            }
-            Err(Unreadable::Invalid) => Err(GapCause::UnknownInstruction),
-            Err(Unreadable::Truncated) => self.straddling(ip, mode, id),
-        }
+    #[inline(always)]
+    pub fn block(&self, id: BlockId) -> &BasicBlock {
+        &self.program.blocks[index(id)].0
     }
 
-    /// An instruction that goes on in the next region. It depends on both, so it is not kept.
+    /// The basic block that starts at `ip`.
+    #[inline(always)]
+    pub fn block_at(&mut self, ip: u64, mode: ExecMode) -> Result<BlockId, GapCause> {
+        let region = self.region_at(ip);
+        let link =
+            self.last.map(|last| (index(last), usize::from(self.block(last).span.end() == ip)));
+        let guess = link.map_or(self.first, |(last, way)| self.program.blocks[last].1[way]);
+        let is_it = |span: &Span| (span.start, span.region, span.mode) == (ip, region, mode);
+        let id = match guess.filter(|&id| is_it(&self.block(id).span)) {
+            Some(id) => id,
+            None => match self.look_up(ip, mode, region) {
+                Ok(id) => *link
+                    .map_or(&mut self.first, |(last, way)| &mut self.program.blocks[last].1[way])
+                    .insert(id),
+                Err(Unreadable::Invalid) => return Err(GapCause::UnknownInstruction),
+                Err(Unreadable::Truncated) => self.straddling(ip, mode, region)?,
+            },
+        };
+        self.last = Some(id);
+        Ok(id)
+    }
+
+    #[inline(never)]
+    fn look_up(
+        &mut self,
+        ip: u64,
+        mode: ExecMode,
+        region: RegionId,
+    ) -> Result<BlockId, Unreadable> {
+        let Program { regions, block_ids, blocks, lengths, .. } = self.program;
+        Ok(match block_ids.entry((ip, region, mode)) {
+            Entry::Occupied(known) => *known.get(),
+            Entry::Vacant(slot) => {
+                let bytes =
+                    bytes_from(&regions[region as usize], ip).map_err(|_| Unreadable::Truncated)?;
+                let block = BasicBlock::decode(bytes, (ip, mode), region, lengths)?;
+                *slot.insert(add(blocks, block))
+            }
+        })
+    }
+
+    /// An instruction that goes on in the next region, or of which bytes are missing. It depends on
+    /// more than one region, so it is never found again.
+    #[cold]
     fn straddling(
         &mut self,
         ip: u64,
         mode: ExecMode,
         region: RegionId,
-    ) -> Result<BasicBlock, GapCause> {
+    ) -> Result<BlockId, GapCause> {
         let mut bytes = Vec::new();
         while bytes.len() < MAX_INSTRUCTION_LEN {
             let address = ip.wrapping_add(bytes.len() as u64);
@@ -124,11 +172,20 @@ impl<'a> Reader<'a> {
             if let Ok(block) =
                 BasicBlock::decode(&bytes, (ip, mode), region, &mut self.program.lengths)
             {
-                return Ok(block);
+                return Ok(add(&mut self.program.blocks, block));
             }
         }
         Err(GapCause::UnknownInstruction)
     }
+}
+
+fn index(id: BlockId) -> usize {
+    id.get() as usize - 1
+}
+
+fn add(blocks: &mut Vec<(BasicBlock, [Option<BlockId>; 2])>, block: BasicBlock) -> BlockId {
+    blocks.push((block, [None; 2]));
+    BlockId::MIN.saturating_add(blocks.len() as u32 - 1)
 }
 
 /// The bytes from `address` to the region's end, of which there is at least one.

@@ -15,7 +15,7 @@ pub struct Span {
     pub(super) region: u32,
     /// The number of instructions.
     pub instructions: u16,
-    pub(super) last_at: u16,
+    pub(super) last_len: u8,
     pub(super) len: u16,
     pub(super) has_target: bool,
     /// How control left.
@@ -27,7 +27,7 @@ pub struct Span {
 impl Span {
     /// The address of the last instruction.
     pub fn last(&self) -> u64 {
-        self.start.wrapping_add(self.last_at.into())
+        self.end().wrapping_sub(self.last_len.into())
     }
 
     /// The address just past the last instruction: for a call, the return address.

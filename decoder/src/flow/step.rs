@@ -2,8 +2,8 @@
 //!
 //! Code is walked lazily, only as far as a symbol proves that it ran.
 
-use super::basic_block::{BasicBlock, Exit, empty_span};
-use super::program::Reader;
+use super::basic_block::{Exit, empty_span};
+use super::program::{BlockId, Reader};
 use super::{ExecMode, Far, GapCause, Pause, Span, Transfer};
 use crate::cpu::Quirks;
 use crate::lexer::Symbol;
@@ -21,6 +21,8 @@ pub struct State {
     mode: ExecMode,
     /// The mode from the next IP on.
     next_mode: ExecMode,
+    /// The instructions that PTWs alone have shown to run. A TRIG counts them again.
+    ahead: u16,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -62,6 +64,7 @@ impl State {
         outcomes: Tnt::EMPTY,
         mode: ExecMode::Bits64,
         next_mode: ExecMode::Bits64,
+        ahead: 0,
     };
 }
 
@@ -137,6 +140,8 @@ enum Goal {
     /// The instruction that pauses tracing, with the target that the TIP.PGD gives.
     Pause(Option<u64>),
     Ptwrite,
+    /// This many instructions into the step.
+    Count(usize),
 }
 
 impl Walk<'_, '_> {
@@ -191,22 +196,23 @@ impl Walk<'_, '_> {
     /// Takes a symbol while the next instruction is known.
     fn follow(&mut self, symbol: Symbol) -> Result<(), Fault> {
         let State { phase, ip, .. } = self.state;
+        let ahead = std::mem::take(&mut self.state.ahead);
         match (phase, symbol) {
             (_, Symbol::Garbage) => return Err((GapCause::BadPacket, None)),
             (_, Symbol::Return(address)) => {
                 let block = self.walk_to(Goal::Branch)?;
-                self.leave(&block, Transfer::Return, address);
+                self.leave(block, Transfer::Return, address);
                 self.effect.pop = true;
-                self.state.ip =
-                    address.ok_or((GapCause::UnknownReturn, Some(block.span.last())))?;
+                self.state.ip = address
+                    .ok_or((GapCause::UnknownReturn, Some(self.code.block(block).span.last())))?;
                 self.follow_outcomes()?;
             }
             (Phase::AwaitingTip, Symbol::MoreTnt(more)) => self.state.outcomes.extend(more),
             (Phase::AwaitingTip, Symbol::Tip(target)) => self.follow_tip(target)?,
-            (Phase::AwaitingTip, Symbol::Ptwrite) => {}
+            (Phase::AwaitingTip | Phase::Interrupted, Symbol::Ptwrite | Symbol::Count(_)) => {}
             (Phase::AwaitingTip, _) => {
                 let block = self.walk_to(Goal::Branch)?;
-                return Err(self.mismatch(&block));
+                return Err(self.mismatch(block));
             }
             (Phase::Interrupted, Symbol::Tip(target)) => {
                 self.jump_from(ip, Transfer::Interrupt, target);
@@ -236,8 +242,15 @@ impl Walk<'_, '_> {
                 self.reach(ip)?;
                 self.go(Phase::Running, ip);
             }
-            // This only places the event in the flow, which the next packet decides either way.
-            (_, Symbol::Ptwrite) => self.attempt(Self::ptwrite),
+            // These only place an event in the flow, which the next packet decides either way.
+            (_, Symbol::Ptwrite) => {
+                self.attempt(Self::ptwrite);
+                self.state.ahead =
+                    u16::try_from(usize::from(ahead) + self.instructions()).unwrap_or(u16::MAX);
+            }
+            (_, Symbol::Count(count)) => {
+                self.attempt(|walk| walk.count(count.saturating_sub(ahead).into()))
+            }
             (_, Symbol::Mode(_) | Symbol::Overflow) => {}
         }
         Ok(())
@@ -248,22 +261,22 @@ impl Walk<'_, '_> {
         self.state.phase = Phase::Running;
         while !self.state.outcomes.is_empty() {
             let block = self.walk_to(Goal::Branch)?;
-            if let Exit::Indirect(_) = block.exit {
+            if let Exit::Indirect(_) = self.exit(block) {
                 self.state.phase = Phase::AwaitingTip;
                 break;
             }
-            match (block.exit, self.state.outcomes.next() == Some(true)) {
+            match (self.exit(block), self.state.outcomes.next() == Some(true)) {
                 (Exit::Conditional(target), true) => {
-                    self.leave(&block, Transfer::Taken, Some(target))
+                    self.leave(block, Transfer::Taken, Some(target))
                 }
                 (Exit::Conditional(_), false) => {
-                    self.leave(&block, Transfer::NotTaken, Some(block.span.end()));
+                    self.leave(block, Transfer::NotTaken, Some(self.end(block)));
                 }
                 (_, taken) if !taken || !self.rules.compresses_returns => {
-                    return Err(self.mismatch(&block));
+                    return Err(self.mismatch(block));
                 }
                 _ => match self.effect.pushes.pop() {
-                    Some(address) => self.leave(&block, Transfer::Return, Some(address)),
+                    Some(address) => self.leave(block, Transfer::Return, Some(address)),
                     None => {
                         self.state.phase = Phase::AwaitingReturn;
                         break;
@@ -276,18 +289,18 @@ impl Walk<'_, '_> {
 
     fn follow_tip(&mut self, target: Option<u64>) -> Result<(), Fault> {
         let block = self.walk_to(Goal::Branch)?;
-        match (block.exit, target) {
+        match (self.exit(block), target) {
             (Exit::Return, Some(_)) => {
                 self.effect.pop = self.effect.pushes.pop().is_none();
-                self.leave(&block, Transfer::Return, target);
+                self.leave(block, Transfer::Return, target);
             }
             (Exit::Indirect(transfer), Some(_)) => {
-                self.effect
-                    .pushes
-                    .extend((transfer == Transfer::IndirectCall).then(|| block.span.end()));
-                self.leave(&block, transfer, target);
+                if transfer == Transfer::IndirectCall {
+                    self.effect.pushes.push(self.end(block));
+                }
+                self.leave(block, transfer, target);
             }
-            _ => return Err(self.mismatch(&block)),
+            _ => return Err(self.mismatch(block)),
         }
         self.state.mode = self.state.next_mode;
         self.follow_outcomes()
@@ -297,21 +310,19 @@ impl Walk<'_, '_> {
     /// return there leaves the return stack alone.
     fn disable(&mut self, target: Option<u64>) -> Result<(), Fault> {
         let block = self.walk_to(Goal::Pause(target))?;
-        let (transfer, target) = match block.exit {
-            Exit::Conditional(_) if target == Some(block.span.end()) => {
-                (Transfer::NotTaken, target)
-            }
+        let (transfer, target) = match self.exit(block) {
+            Exit::Conditional(_) if target == Some(self.end(block)) => (Transfer::NotTaken, target),
             Exit::Conditional(taken) if target.is_none_or(|ip| ip == taken) => {
                 (Transfer::Taken, target)
             }
-            Exit::Conditional(_) => return Err(self.mismatch(&block)),
+            Exit::Conditional(_) => return Err(self.mismatch(block)),
             Exit::Jump(target) => (Transfer::Jump, Some(target)),
             Exit::Call(target) => (Transfer::Call, Some(target)),
             Exit::Return => (Transfer::Return, target),
             Exit::Indirect(transfer) => (transfer, target),
             Exit::Next | Exit::Ptwrite | Exit::MovCr3 => (Transfer::Next, target),
         };
-        self.leave(&block, transfer, target);
+        self.leave(block, transfer, target);
         self.effect.pause = Some(Pause::Hardware);
         self.stop(Phase::Off);
         Ok(())
@@ -321,10 +332,11 @@ impl Walk<'_, '_> {
     fn interrupt(&mut self, target: Option<u64>) {
         let vm_entry = Transfer::Far(Far::VmEntry);
         if self.rules.quirks.skd022
-            && let Ok(block) = self.code.block(self.state.ip, self.state.mode)
-            && (block.span.instructions, block.exit) == (1, Exit::Indirect(vm_entry))
+            && let Ok(block) = self.code.block_at(self.state.ip, self.state.mode)
+            && (self.code.block(block).span.instructions, self.exit(block))
+                == (1, Exit::Indirect(vm_entry))
         {
-            self.leave(&block, vm_entry, target);
+            self.leave(block, vm_entry, target);
             self.effect.pause = Some(Pause::Hardware);
         } else {
             self.jump_from(self.state.ip, Transfer::Interrupt, target);
@@ -340,7 +352,11 @@ impl Walk<'_, '_> {
             Err(_) if self.state.ip == ip => return Ok(()),
             block => block?,
         };
-        let span = block.before(ip, self.code.lengths()).ok_or_else(|| self.mismatch(&block))?;
+        let span = self
+            .code
+            .block(block)
+            .before(ip, self.code.lengths())
+            .ok_or_else(|| self.mismatch(block))?;
         self.effect.spans.extend((span.instructions > 0).then_some(span));
         self.state.ip = ip;
         Ok(())
@@ -348,12 +364,27 @@ impl Walk<'_, '_> {
 
     fn ptwrite(&mut self) -> Result<(), Fault> {
         let block = self.walk_to(Goal::Ptwrite)?;
-        if block.exit != Exit::Ptwrite {
-            return Err(self.mismatch(&block));
+        if self.exit(block) != Exit::Ptwrite {
+            return Err(self.mismatch(block));
         }
-        self.leave(&block, Transfer::Next, Some(block.span.end()));
+        self.leave(block, Transfer::Next, Some(self.end(block)));
         self.state.phase = Phase::Running;
         Ok(())
+    }
+
+    /// Runs `count` instructions.
+    fn count(&mut self, count: usize) -> Result<(), Fault> {
+        let block = self.walk_to(Goal::Count(count))?;
+        let span = self.code.block(block).span;
+        let lengths = &self.code.lengths()[span.lengths as usize..][..span.instructions.into()];
+        let before =
+            lengths.get(..count - self.instructions()).ok_or((GapCause::Mismatch, None))?;
+        self.reach(span.start.wrapping_add(before.iter().copied().map(u64::from).sum()))
+    }
+
+    /// The instructions of the step so far.
+    fn instructions(&self) -> usize {
+        self.effect.spans.iter().map(|span| usize::from(span.instructions)).sum()
     }
 
     /// Runs `walk` as a step's first action, and undoes it if it fails.
@@ -367,15 +398,16 @@ impl Walk<'_, '_> {
     }
 
     /// Runs the basic blocks that need no packet, and returns the first other one, not yet run.
-    fn walk_to(&mut self, goal: Goal) -> Result<BasicBlock, Fault> {
+    #[inline(always)]
+    fn walk_to(&mut self, goal: Goal) -> Result<BlockId, Fault> {
         let spans_before = self.effect.spans.len();
         // Brent's cycle detection: without packets, coming back to an address repeats for ever.
-        let mut landmark = self.state.ip;
+        let (mut landmark, mut ran) = (self.state.ip, 0);
         for hops in 1usize.. {
             let State { ip, mode, .. } = self.state;
-            let block = self.code.block(ip, mode).map_err(|cause| (cause, Some(ip)))?;
-            let (transfer, target) = match block.exit {
-                Exit::Next | Exit::Ptwrite | Exit::MovCr3 => (Transfer::Next, block.span.end()),
+            let block = self.code.block_at(ip, mode).map_err(|cause| (cause, Some(ip)))?;
+            let (transfer, target) = match self.exit(block) {
+                Exit::Next | Exit::Ptwrite | Exit::MovCr3 => (Transfer::Next, self.end(block)),
                 Exit::Jump(target) => (Transfer::Jump, target),
                 Exit::Call(target) => (Transfer::Call, target),
                 Exit::Conditional(_) | Exit::Return | Exit::Indirect(_) => return Ok(block),
@@ -383,20 +415,26 @@ impl Walk<'_, '_> {
             let is_branch = transfer != Transfer::Next;
             if match goal {
                 Goal::Branch => false,
-                Goal::Instruction(ip) => block.before(ip, self.code.lengths()).is_some(),
+                Goal::Instruction(ip) => {
+                    self.code.block(block).before(ip, self.code.lengths()).is_some()
+                }
                 Goal::Pause(Some(ip)) => is_branch && target == ip,
                 Goal::Pause(None) => {
-                    block.exit == Exit::MovCr3 || is_branch && self.is_filtered_out(target)
+                    self.exit(block) == Exit::MovCr3 || is_branch && self.is_filtered_out(target)
                 }
-                Goal::Ptwrite => block.exit == Exit::Ptwrite,
+                Goal::Ptwrite => self.exit(block) == Exit::Ptwrite,
+                Goal::Count(count) => {
+                    ran += usize::from(self.code.block(block).span.instructions);
+                    ran > count
+                }
             } {
                 return Ok(block);
             }
             // A call to the next instruction only reads the IP, and the CPU does not count it.
-            if transfer == Transfer::Call && target != block.span.end() {
-                self.effect.pushes.push(block.span.end());
+            if transfer == Transfer::Call && target != self.end(block) {
+                self.effect.pushes.push(self.end(block));
             }
-            self.leave(&block, transfer, Some(target));
+            self.leave(block, transfer, Some(target));
             if target == landmark {
                 break;
             }
@@ -413,16 +451,25 @@ impl Walk<'_, '_> {
         !filters.is_empty() && !filters.iter().any(|filter| self.code.region(ip).passes(ip, filter))
     }
 
+    fn exit(&self, block: BlockId) -> Exit {
+        self.code.block(block).exit
+    }
+
+    fn end(&self, block: BlockId) -> u64 {
+        self.code.block(block).span.end()
+    }
+
     /// Runs a whole basic block.
-    fn leave(&mut self, block: &BasicBlock, transfer: Transfer, target: Option<u64>) {
-        self.effect.spans.push(block.span.leaving(transfer, target));
+    #[inline(always)]
+    fn leave(&mut self, block: BlockId, transfer: Transfer, target: Option<u64>) {
+        self.effect.spans.push(self.code.block(block).span.leaving(transfer, target));
         self.state.ip = target.unwrap_or(self.state.ip);
     }
 
     /// Runs a basic block whose branch does not fit the symbol.
-    fn mismatch(&mut self, block: &BasicBlock) -> Fault {
+    fn mismatch(&mut self, block: BlockId) -> Fault {
         self.leave(block, Transfer::Next, None);
-        (GapCause::Mismatch, Some(block.span.last()))
+        (GapCause::Mismatch, Some(self.code.block(block).span.last()))
     }
 
     /// A transfer that no instruction makes.
@@ -439,7 +486,7 @@ impl Walk<'_, '_> {
 
     fn go(&mut self, phase: Phase, ip: u64) {
         let mode = self.state.next_mode;
-        self.state = State { phase, ip, outcomes: Tnt::EMPTY, mode, next_mode: mode };
+        self.state = State { phase, ip, outcomes: Tnt::EMPTY, mode, next_mode: mode, ahead: 0 };
     }
 
     fn stop(&mut self, phase: Phase) {

@@ -1,33 +1,36 @@
 //! The table from (state, token) to step.
+//!
+//! Each state has a small hash table of its own, its row. Rows lie in the order in which they were
+//! made, which keeps those of one piece of code close together in a large program.
 
 use super::StepId;
 use crate::lexer::Token;
 
-/// A number as an id whose low bits are a hash, and tell apart all numbers that fit them. The
-/// lowest bit stays, and so does zero.
-pub fn scramble(number: usize) -> u32 {
-    (number as u32).wrapping_mul(SCRAMBLE)
-}
-
-pub fn unscramble(id: u32) -> usize {
-    id.wrapping_mul(UNSCRAMBLE) as usize
-}
-
-const SCRAMBLE: u32 = 0x9e37_79b1;
-const UNSCRAMBLE: u32 = 0x0e8b_2f51;
-const _: () = assert!(SCRAMBLE.wrapping_mul(UNSCRAMBLE) == 1);
-
-/// An interned state. The low bit is set if it takes a token next, and clear if a return address.
+/// An interned state.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[repr(transparent)]
 pub struct StateId(pub u32);
 
-impl StateId {
-    /// The state of a lane with nothing to do. It steps to itself for ever, to no effect.
-    pub const IDLE: Self = Self(0);
+/// Where a state's slots are.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(C)]
+pub struct Row {
+    /// The first slot. It is odd if the state takes a token next, and even if a return address.
+    base: u32,
+    /// One less than the number of slots.
+    mask: u32,
+}
+
+impl Row {
+    /// The row of a lane with nothing to do. It steps to itself for ever, to no effect.
+    pub const IDLE: Self = Self { base: 1, mask: 0 };
 
     pub fn takes_token(self) -> bool {
-        self.0 & 1 != 0
+        self.base & 1 != 0
+    }
+
+    #[inline(always)]
+    pub fn slot(self, token: Token) -> usize {
+        (self.base + (token.0 as u32 & self.mask)) as usize
     }
 }
 
@@ -46,8 +49,8 @@ pub const MAX_PUSHES: usize = 3;
 #[repr(C, align(32))]
 pub struct Transition {
     pub token: Token,
-    pub state: StateId,
-    pub next: StateId,
+    /// It may be a row that its state has outgrown. That lacks newer steps, but has no wrong ones.
+    pub next: Row,
     pub pushes: [u32; MAX_PUSHES],
     pub needs: NeedsId,
     /// What is added to the depth of the return stack. A state that takes a return address has
@@ -55,49 +58,46 @@ pub struct Transition {
     pub growth: i16,
 }
 
-/// Transitions by step, and a hash table of them with a chain for each slot.
+impl Transition {
+    /// One that only leads to `next`.
+    pub fn to(next: Row) -> Self {
+        Self { token: Token(0), next, pushes: [0; MAX_PUSHES], needs: NEEDS_NOTHING, growth: 0 }
+    }
+}
+
+/// Transitions by step, and the rows that find them. Each slot heads a chain.
 ///
-/// The lockstep loop only looks at the head of a chain. The table is sparse, and `find` moves what
-/// it finds to the head, so that is nearly always enough.
+/// The lockstep loop only looks at the head of a chain. Rows grow when two tokens meet in a slot,
+/// and `find` moves what it finds to the head, so that is nearly always enough.
 #[derive(Debug)]
 pub struct Transitions {
-    /// The first never matches, and ends each chain.
+    /// The first is never taken, and ends each chain.
     all: Vec<Transition>,
     /// The next in each one's chain.
     links: Vec<StepId>,
-    heads: Vec<StepId>,
+    /// Each row's slots, after one that holds the number of its state.
+    slots: Vec<StepId>,
+    /// By state, its latest row and the number of its transitions.
+    rows: Vec<(Row, u32)>,
 }
 
-/// The fewest slots for each transition, and for each state.
-const SPARSENESS: usize = 8;
+const FIRST_ROW_LEN: u32 = 4;
+/// A row stops growing when it has this many slots for each transition.
+const SPARSENESS: u32 = 32;
 /// The most steps kept for one key, each for other code. Rewritten code would else pile them up.
 const MAX_VARIANTS: usize = 4;
 
 impl Default for Transitions {
     fn default() -> Self {
-        let idle = Transition {
-            token: Token(0),
-            state: StateId::IDLE,
-            next: StateId::IDLE,
-            pushes: [0; MAX_PUSHES],
-            needs: NEEDS_NOTHING,
-            growth: 0,
-        };
-        let all = vec![Transition { needs: NEEDS_ATTENTION, ..idle }];
-        let mut table =
-            Self { all, links: vec![StepId::EMPTY], heads: vec![StepId::EMPTY; 1 << 15] };
-        table.insert(idle);
-        table
+        let idle = Transition::to(Row::IDLE);
+        let all = vec![Transition { needs: NEEDS_ATTENTION, ..idle }, idle];
+        Self {
+            all,
+            links: vec![StepId::EMPTY; 2],
+            slots: vec![StepId::EMPTY, StepId::at(1)],
+            rows: Vec::new(),
+        }
     }
-}
-
-/// The slot of a key, in a table of `mask + 1` slots.
-///
-/// There are more slots than state ids, so one token puts each state in another slot, and what is
-/// found in the right slot with the right token has the right state.
-#[inline(always)]
-pub fn slot(state: StateId, token: Token, mask: u32) -> usize {
-    ((token.0 as u32 ^ state.0) & mask) as usize
 }
 
 impl Transitions {
@@ -105,9 +105,32 @@ impl Transitions {
         &self.all
     }
 
-    /// The head of each slot's chain. Their number is a power of two.
-    pub fn heads(&self) -> &[StepId] {
-        &self.heads
+    /// Every row lies within these, and all of its slots are ids of transitions.
+    pub fn slots(&self) -> &[StepId] {
+        &self.slots
+    }
+
+    pub fn add_state(&mut self, takes_token: bool) -> StateId {
+        let state = StateId(self.rows.len() as u32);
+        let row = self.add_row(state, takes_token, FIRST_ROW_LEN);
+        self.rows.push((row, 0));
+        state
+    }
+
+    pub fn row(&self, state: StateId) -> Row {
+        self.rows[state.0 as usize].0
+    }
+
+    pub fn state(&self, row: Row) -> StateId {
+        StateId(self.slots[row.base as usize - 1].0)
+    }
+
+    /// Points `step` at the latest row of the state that it leads to.
+    pub fn refresh(&mut self, step: StepId) {
+        let next = self.all[step.index()].next;
+        if next != Row::IDLE {
+            self.all[step.index()].next = self.row(self.state(next));
+        }
     }
 
     /// The step for this key that `holds`.
@@ -117,45 +140,72 @@ impl Transitions {
         token: Token,
         mut holds: impl FnMut(StepId) -> bool,
     ) -> Option<StepId> {
-        let slot = slot(state, token, self.heads.len() as u32 - 1);
-        let (mut before, mut id, mut variants) = (None::<StepId>, self.heads[slot], 0);
+        let (mut before, mut id, mut variants) =
+            (None::<StepId>, self.slots[self.row(state).slot(token)], 0);
         while id != StepId::EMPTY {
+            let matches = self.all[id.index()].token == token;
+            let found = matches && holds(id);
+            variants += usize::from(matches);
             let next = self.links[id.index()];
-            if self.all[id.index()].token == token {
-                let found = holds(id);
-                variants += 1;
-                if let Some(before) = before.filter(|_| found || variants >= MAX_VARIANTS) {
-                    self.links[before.index()] = next;
-                    if !found {
-                        id = next;
-                        continue;
-                    }
-                    self.links[id.index()] = std::mem::replace(&mut self.heads[slot], id);
+            match before {
+                None if found => return Some(id),
+                Some(before) if found || matches && variants >= MAX_VARIANTS => {
+                    self.links[before.index()] = next
                 }
-                if found {
-                    return Some(id);
-                }
+                _ => before = Some(id),
             }
-            (before, id) = (Some(id), next);
+            if found {
+                self.put_first(state, id);
+                return Some(id);
+            }
+            id = next;
         }
         None
     }
 
-    /// Each transition may bring one new state, which has two ids.
-    pub fn insert(&mut self, transition: Transition) -> StepId {
-        assert!((-1..=MAX_PUSHES as i16).contains(&transition.growth));
+    pub fn insert(&mut self, state: StateId, transition: Transition) -> StepId {
+        assert!(
+            (-1..=MAX_PUSHES as i16).contains(&transition.growth) && transition.token != Token::END
+        );
+        let id = StepId::at(self.all.len());
         self.all.push(transition);
         self.links.push(StepId::EMPTY);
-        let mut unlinked = self.all.len() - 1..self.all.len();
-        if self.all.len() * SPARSENESS > self.heads.len() {
-            self.heads = vec![StepId::EMPTY; self.heads.len() * 4];
-            unlinked.start = 1;
+        self.rows[state.0 as usize].1 += 1;
+        self.put_first(state, id);
+        id
+    }
+
+    /// Makes a step that is in no chain the head of its own.
+    fn put_first(&mut self, state: StateId, id: StepId) {
+        let ((row, count), token) = (self.rows[state.0 as usize], self.all[id.index()].token);
+        let head = self.slots[row.slot(token)];
+        if head != StepId::EMPTY
+            && self.all[head.index()].token != token
+            && row.mask / SPARSENESS < count
+        {
+            let larger = self.add_row(state, row.takes_token(), 4 * (row.mask + 1));
+            self.rows[state.0 as usize].0 = larger;
+            for slot in row.base..=row.base + row.mask {
+                let mut moving = self.slots[slot as usize];
+                while moving != StepId::EMPTY {
+                    moving = self.link(larger, moving);
+                }
+            }
         }
-        for index in unlinked {
-            let Transition { state, token, .. } = self.all[index];
-            let slot = slot(state, token, self.heads.len() as u32 - 1);
-            self.links[index] = std::mem::replace(&mut self.heads[slot], StepId::at(index));
-        }
-        StepId::at(self.all.len() - 1)
+        self.link(self.row(state), id);
+    }
+
+    /// Returns what came after `id` in the chain that it was in.
+    fn link(&mut self, row: Row, id: StepId) -> StepId {
+        let head = std::mem::replace(&mut self.slots[row.slot(self.all[id.index()].token)], id);
+        std::mem::replace(&mut self.links[id.index()], head)
+    }
+
+    fn add_row(&mut self, state: StateId, takes_token: bool, len: u32) -> Row {
+        let first_free = self.slots.len() as u32 + 1;
+        let base = first_free + u32::from((first_free & 1 != 0) != takes_token);
+        self.slots.resize((base + len) as usize, StepId::EMPTY);
+        self.slots[base as usize - 1] = StepId(state.0);
+        Row { base, mask: len - 1 }
     }
 }

@@ -5,8 +5,8 @@ use super::symbol::{Symbol, Token};
 use crate::clock::Tsc;
 use crate::flow::Event;
 
-/// The trace bytes that go into one batch. Small, so that several batches fit the L1 cache.
-pub const BATCH_BYTES: usize = 2048;
+/// The trace bytes that go into one batch. Small, so that the lanes' batches stay in the CPU's caches.
+pub const BATCH_BYTES: usize = 4096;
 /// No packet gives more tokens than it has bytes.
 const CAPACITY: usize = BATCH_BYTES + 2 * OVERSHOOT;
 
@@ -75,6 +75,7 @@ impl Batch {
     }
 
     /// The tokens, and `Token::END` after them.
+    #[inline]
     pub fn tokens(&self) -> &[Token] {
         &self.tokens[..=self.len]
     }

@@ -1,6 +1,7 @@
 //! Finding where the common packets start.
 
 use super::table::{TABLE, Wanted, shape};
+use crate::packet::{OVF, Parser};
 
 /// The bytes that must be readable from a packet's start, so that one load can fetch it.
 pub const LOAD: usize = 8;
@@ -41,4 +42,11 @@ pub fn resume(bytes: &[u8], from: Found, limit: usize, wanted: Wanted, out: &mut
         next += usize::from(shape & shape::LEN);
     }
     Found { count, next }
+}
+
+/// The start of `bytes` in which, from the offset `from` on, a packet's first byte means what the
+/// table says.
+pub fn plain_part<'a>(bytes: &'a [u8], from: usize, parser: &Parser) -> &'a [u8] {
+    let ovf = parser.quirks.skd007.then(|| memchr::memmem::find(&bytes[from..], &OVF)).flatten();
+    &bytes[..if parser.in_block() { from } else { ovf.map_or(bytes.len(), |ovf| from + ovf) }]
 }

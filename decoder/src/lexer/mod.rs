@@ -19,17 +19,15 @@ pub use table::Wanted;
 use crate::clock::Clock;
 use crate::cpu::Quirks;
 use crate::flow::Event;
-use crate::packet::{Ip, Packet, PacketErrorKind, Parser, Tnt, padding};
+use crate::packet::{Ip, Packet, Parser, Tnt, padding};
 use table::{Recipe, TABLE};
 
-const OVF: [u8; 2] = [0x02, 0xf3];
 /// More events than any CPU reports at one place.
 const MAX_HELD: usize = 16;
 
 /// Lexes one PSB block, a batch at a time.
 #[derive(Clone, Debug)]
 pub struct Lexer {
-    quirks: Quirks,
     /// Absent when the caller has no use for time.
     clock: Option<Clock>,
     parser: Parser,
@@ -40,6 +38,8 @@ pub struct Lexer {
     expect: Expect,
     /// Events that wait for the packet that gives their place in the flow.
     held: Vec<Packet>,
+    /// The address in their FUP, once that has come.
+    held_ip: Option<u64>,
     /// Whether an OVF came after the last flow packet.
     overflowed: bool,
 }
@@ -58,14 +58,14 @@ enum Expect {
 impl Lexer {
     pub fn new(quirks: Quirks, clock: Option<Clock>) -> Self {
         Self {
-            quirks,
             clock,
-            parser: Parser::default(),
+            parser: Parser::with(quirks),
             position: 0,
             last_ip: 0,
             last_tsc: None,
             expect: Expect::Anything,
             held: Vec::new(),
+            held_ip: None,
             overflowed: false,
         }
     }
@@ -90,8 +90,7 @@ impl Lexer {
         batch.reset(self.position);
         let limit = block.len().min(self.position + BATCH_BYTES);
         while self.position < limit {
-            let plain = self.expect == Expect::Anything && self.held.is_empty();
-            if plain && !self.overflowed && !self.parser.in_block() {
+            if self.expect == Expect::Anything && self.held.is_empty() && !self.overflowed {
                 self.bulk(block, limit, batch);
             }
             if self.position < limit {
@@ -102,19 +101,15 @@ impl Lexer {
 
     /// Adds to `batch` what still waits for a packet when the block ends.
     pub fn finish(&mut self, batch: &mut Batch) {
-        self.release(None, batch.base, batch);
+        self.release(batch.base, batch);
     }
 
     /// Lexes common packets up to about `limit`.
     fn bulk(&mut self, block: &[u8], limit: usize, batch: &mut Batch) {
         let (base, first) = (batch.base, batch.len);
-        let mut bytes = &block[base..block.len().min(limit + boundaries::OVERSHOOT)];
+        let bytes = &block[base..block.len().min(limit + boundaries::OVERSHOOT)];
         let from = self.position - base;
-        if self.quirks.skd007
-            && let Some(ovf) = memchr::memmem::find(&bytes[from..], &OVF)
-        {
-            bytes = &bytes[..from + ovf];
-        }
+        let bytes = boundaries::plain_part(bytes, from, &self.parser);
         let wanted = if self.clock.is_some() { Wanted::FlowAndTime } else { Wanted::Flow };
         let found =
             boundaries::find(bytes, from, limit - base, wanted, &mut batch.offsets[first..]);
@@ -144,12 +139,10 @@ impl Lexer {
         let bytes = &block[offset..];
         self.position += match self.parser.parse(bytes) {
             Ok((Packet::Pad, _)) => padding(&bytes[..bytes.len().min(BATCH_BYTES)]),
-            Ok((Packet::Cyc(_), 2)) if self.quirks.skd007 && bytes[1..].starts_with(&OVF) => 1,
             Ok((packet, len)) => {
                 self.packet(packet, offset, batch);
                 len
             }
-            Err(PacketErrorKind::Malformed("TMA")) if self.quirks.skz84 => bytes.len().min(8),
             Err(_) => {
                 self.garbage(offset, batch);
                 1
@@ -159,7 +152,7 @@ impl Lexer {
 
     fn garbage(&mut self, offset: usize, batch: &mut Batch) {
         if self.expect != Expect::LongIp {
-            self.release(None, offset, batch);
+            self.release(offset, batch);
             batch.push(Symbol::Garbage, offset);
             self.expect = Expect::LongIp;
         }
@@ -168,7 +161,7 @@ impl Lexer {
     fn packet(&mut self, packet: Packet, offset: usize, batch: &mut Batch) {
         match (self.expect, packet) {
             (_, Packet::Psb) => {
-                self.release(None, offset, batch);
+                self.release(offset, batch);
                 (self.expect, self.last_ip, self.overflowed) = (Expect::Status(None), 0, false);
             }
             (Expect::LongIp, _) => {
@@ -200,7 +193,7 @@ impl Lexer {
                 self.expect = Expect::Anything;
             }
             (_, Packet::Ovf) => {
-                self.release(None, offset, batch);
+                self.release(offset, batch);
                 self.time(&packet, offset, batch);
                 batch.push(Symbol::Overflow, offset);
                 (self.expect, self.overflowed) = (Expect::Anything, true);
@@ -219,6 +212,7 @@ impl Lexer {
             return self.garbage(offset, batch);
         };
         let (symbol, binds) = match (self.held.last(), packet, ip) {
+            (Some(_), Packet::Fup(_), _) if self.held_ip.is_some() => (None, false),
             // After an overflow the FUP says where tracing resumes, whatever mode came first.
             (Some(Packet::ModeExec { .. } | Packet::ModeTsx { .. }), ..) if self.overflowed => {
                 (None, false)
@@ -236,7 +230,7 @@ impl Lexer {
             _ => (None, false),
         };
         if !binds {
-            self.release(None, offset, batch);
+            self.release(offset, batch);
         }
         self.expect = Expect::Anything;
         self.overflowed &= symbol.is_some();
@@ -250,25 +244,34 @@ impl Lexer {
         } else {
             batch.push(symbol.unwrap_or(ip_symbol(&packet, ip)), offset);
         }
-        self.release(ip.filter(|_| matches!(packet, Packet::Fup(_))), offset, batch);
+        self.held_ip = self.held_ip.or(ip.filter(|_| binds && matches!(packet, Packet::Fup(_))));
+        // The FUP of such an event names an instruction that only the next packet shows to have run.
+        if symbol.is_none() || !self.held.last().is_some_and(completes_instruction) {
+            self.release(offset, batch);
+        }
     }
 
     /// Takes a packet that reports an event, and holds it if later packets may give its place.
     fn event(&mut self, packet: Packet, offset: usize, batch: &mut Batch) {
         if self.held.len() == MAX_HELD || !self.held.last().is_some_and(is_prelude) {
-            self.release(None, offset, batch);
+            self.release(offset, batch);
         }
         self.held.push(packet);
         if !(has_fup(&packet) || is_prelude(&packet) || matches!(packet, Packet::Cfe { .. })) {
-            self.release(None, offset, batch);
+            self.release(offset, batch);
         }
     }
 
     /// Reports the events that were held.
-    fn release(&mut self, ip: Option<u64>, offset: usize, batch: &mut Batch) {
+    fn release(&mut self, offset: usize, batch: &mut Batch) {
+        let ip = self.held_ip.take();
         for packet in self.held.drain(..) {
-            if let Packet::Ptw { .. } = packet {
-                batch.push(Symbol::Ptwrite, offset);
+            match packet {
+                Packet::Ptw { .. } => batch.push(Symbol::Ptwrite, offset),
+                Packet::Trig { instructions: Some(count), .. } => {
+                    batch.push(Symbol::Count(count), offset)
+                }
+                _ => {}
             }
             // A MODE.Exec is only an event when Event Trace gives it a FUP.
             if ip.is_some() || !matches!(packet, Packet::ModeExec { .. }) {
@@ -312,6 +315,11 @@ fn has_fup(event: &Packet) -> bool {
         Ptw { fup, .. } | Exstop { fup } | Bep { fup } | Cfe { fup, .. } | Trig { fup, .. } => fup,
         _ => matches!(event, ModeExec { .. } | ModeTsx { .. }),
     }
+}
+
+/// Whether `event` is Event Trace's IRET, RSM, VM entry or UIRET.
+fn completes_instruction(event: &Packet) -> bool {
+    matches!(event, Packet::Cfe { kind: 0x02 | 0x04 | 0x07 | 0x0d, .. })
 }
 
 /// Whether `event` shares the place of the event after it.

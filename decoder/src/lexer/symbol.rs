@@ -36,6 +36,8 @@ pub enum Symbol {
     ReachOff,
     /// A PTWRITE has run.
     Ptwrite,
+    /// This many instructions have run since the last IP, outcome or count: says a TRIG.
+    Count(u16),
     Mode(ExecMode),
     Overflow,
     /// Bytes that are no packet.
@@ -112,6 +114,7 @@ impl Token {
             Symbol::Ptwrite => (10, 4),
             Symbol::Overflow => (10, 5),
             Symbol::Garbage => (10, 6),
+            Symbol::Count(count) => (11, count.into()),
             Symbol::Mode(mode) => (10, mode as u64),
         };
         Self::scrambled(Self::pack(payload) | kind)
@@ -143,6 +146,7 @@ impl Token {
             (10, 16) => Symbol::Mode(ExecMode::Bits16),
             (10, 32) => Symbol::Mode(ExecMode::Bits32),
             (10, 64) => Symbol::Mode(ExecMode::Bits64),
+            (11, count) => Symbol::Count(count as u16),
             _ => Symbol::Garbage,
         }
     }

@@ -34,6 +34,7 @@ impl Display for Packet {
             Self::Tma { ctc, fast_counter } => {
                 line.packet("tma", format_args!("{ctc:x}, {fast_counter:x}"))
             }
+            Self::CorruptTma => line.name("<invalid>"),
             Self::Mtc(ctc) => line.packet("mtc", format_args!("{ctc:x}")),
             Self::Cyc(cycles) => line.packet("cyc", format_args!("{cycles:x}")),
             Self::Cbr(ratio) => line.packet("cbr", format_args!("{ratio:x}")),
@@ -68,7 +69,11 @@ impl Display for Packet {
             Self::Bep { fup } => line.flagged("bep", &[(fup, "ip")]),
             Self::Cfe { kind, vector, fup } => {
                 let (name, has_vector) = cfe_kind(kind);
-                let vector = if has_vector { format!(": {vector}") } else { String::new() };
+                let vector = match (name, has_vector) {
+                    (_, false) => String::new(),
+                    ("sipi", _) => format!(": {vector:x}"),
+                    _ => format!(": {vector}"),
+                };
                 let payload = format!("{kind}{vector}{}", if fup { ", ip" } else { "" });
                 line.packet("cfe", format_args!("{payload:<20} type {name}"))
             }
@@ -78,7 +83,7 @@ impl Display for Packet {
                 line.packet("evd", format_args!("{payload:<20} type {name}"))
             }
             Self::Trig { triggers, fup, multiple, instructions } => {
-                line.packet("trig", format_args!("{triggers:x}"))?;
+                line.packet("trig", format_args!("{triggers:02x}"))?;
                 line.flags(&[(fup, "ip"), (multiple, "mult")])?;
                 instructions.map_or(Ok(()), |count| line.field(format_args!("icnt: {count}")))
             }
@@ -140,7 +145,7 @@ fn cfe_kind(kind: u8) -> (&'static str, bool) {
         0x0d => ("uiret", false),
         0x0e => ("swintr", true),
         0x0f => ("syscall", false),
-        _ => ("unknown", true),
+        _ => ("unknown", false),
     }
 }
 

@@ -32,6 +32,7 @@ impl Packet {
             Self::Tma { ctc, fast_counter } => {
                 uint(out, &[0x02, 0x73], u64::from(ctc) | u64::from(fast_counter & 0x1ff) << 24, 5);
             }
+            Self::CorruptTma => uint(out, &[0x02, 0x73], u64::MAX, 6),
             Self::Mtc(ctc) => out.extend([0x59, ctc]),
             Self::Cyc(cycles) => cyc(out, cycles),
             Self::Cbr(ratio) => out.extend([0x02, 0x03, ratio, 0]),

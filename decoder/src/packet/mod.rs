@@ -7,6 +7,7 @@ mod parse;
 mod tnt;
 
 pub use ip::Ip;
+pub(crate) use parse::OVF;
 pub use parse::{PacketError, PacketErrorKind, Packets, Parser};
 pub use tnt::Tnt;
 
@@ -56,6 +57,8 @@ pub enum Packet {
     Tsc(u64),
     /// The crystal clock at the preceding TSC packet.
     Tma { ctc: u16, fast_counter: u16 },
+    /// Eight bytes in place of a TMA, by erratum SKZ84.
+    CorruptTma,
     /// Eight bits of the crystal clock.
     Mtc(u8),
     /// Core cycles since the last CYC.
@@ -126,6 +129,7 @@ impl Packet {
 
     /// Whether the packet only bears on time.
     pub fn is_timing(&self) -> bool {
-        matches!(self, Self::Tsc(_) | Self::Tma { .. } | Self::Mtc(_) | Self::Cyc(_) | Self::Cbr(_))
+        use Packet::*;
+        matches!(self, Tsc(_) | Tma { .. } | CorruptTma | Mtc(_) | Cyc(_) | Cbr(_))
     }
 }

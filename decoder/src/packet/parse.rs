@@ -5,6 +5,8 @@ use nom::bytes::streaming::take;
 use nom::number::streaming::{le_u8, le_u16, le_u32, le_u64};
 
 use super::{Ip, PSB, Packet, Tnt, Word};
+use crate::cpu::Quirks;
+use crate::setup::Setup;
 
 /// Why bytes are no packet.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
@@ -50,16 +52,43 @@ type Parsed<'a, T> = nom::IResult<&'a [u8], T, PacketErrorKind>;
 pub struct Parser {
     /// Inside a block, whether its items are narrow.
     block: Option<bool>,
+    pub(crate) quirks: Quirks,
 }
 
+/// The bytes of an OVF packet.
+pub(crate) const OVF: [u8; 2] = [0x02, 0xf3];
+
 impl Parser {
+    /// A parser that allows for the errata of the CPU in `setup`. The default allows for none.
+    pub fn new(setup: &Setup) -> Self {
+        Self::with(Quirks::of(setup))
+    }
+
+    pub(crate) fn with(quirks: Quirks) -> Self {
+        Self { block: None, quirks }
+    }
+
+    /// The packets of `bytes`, which start with one at the trace offset `offset`.
+    pub fn packets(self, bytes: &[u8], offset: u64) -> Packets<'_> {
+        Packets { bytes, offset, parser: self }
+    }
+
     /// Parses the packet at the start of `bytes`, and returns it with its length.
     #[inline]
     pub fn parse(&mut self, bytes: &[u8]) -> Result<(Packet, usize), PacketErrorKind> {
-        let (rest, packet) = packet(bytes, self.block).map_err(|error| match error {
-            nom::Err::Incomplete(_) => PacketErrorKind::Truncated,
-            nom::Err::Error(kind) | nom::Err::Failure(kind) => kind,
-        })?;
+        let (rest, packet) = match packet(bytes, self.block) {
+            Ok((_, Packet::Cyc(_)))
+                if self.quirks.skd007 && bytes[0] & 0b100 != 0 && bytes[1..].starts_with(&OVF) =>
+            {
+                (&bytes[1 + OVF.len()..], Packet::Ovf)
+            }
+            Ok(parsed) => parsed,
+            Err(nom::Err::Error(PacketErrorKind::Malformed("TMA"))) if self.quirks.skz84 => {
+                (bytes.get(8..).ok_or(PacketErrorKind::Truncated)?, Packet::CorruptTma)
+            }
+            Err(nom::Err::Incomplete(_)) => return Err(PacketErrorKind::Truncated),
+            Err(nom::Err::Error(kind) | nom::Err::Failure(kind)) => return Err(kind),
+        };
         if let Packet::Bbp { narrow, .. } = packet {
             self.block = Some(narrow);
         } else if self.block.is_some() && !may_occur_in_block(&packet) {
@@ -92,7 +121,7 @@ pub struct Packets<'a> {
 impl<'a> Packets<'a> {
     /// Parses `bytes`, which start with a packet at the trace offset `offset`.
     pub fn new(bytes: &'a [u8], offset: u64) -> Self {
-        Self { bytes, offset, parser: Parser::default() }
+        Parser::default().packets(bytes, offset)
     }
 
     /// The trace offset of the next packet.

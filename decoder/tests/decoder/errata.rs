@@ -63,6 +63,9 @@ fn skz84_a_corrupt_tma_with_a_byte_too_many() {
         |cpu| case(cpu).psb(0x200).bytes(b"\x02\x73\x11\x22\x33\x44\x55\xc9").packets(&[PGD]);
     corrupt("6/85").gives("200 201 [off]");
     corrupt("6/78").gives("[BadPacket]");
+    let in_psb =
+        [Packet::Psb, Packet::Tsc(1), Packet::CorruptTma, MODE_64, fup(0x201), Packet::PsbEnd, PGD];
+    case("6/85").psb(0x200).packets(&in_psb).gives("200 201 [off]");
 }
 
 #[test]

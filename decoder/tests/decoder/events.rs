@@ -77,7 +77,7 @@ fn event_trace_shares_the_fup_of_an_interrupt_and_has_its_own_for_a_return() {
             PGD,
         ])
         .gives(
-            "100 [cfe 1: 14 type intr at 101] [interrupt] 900 [cfe 2, ip type iret at 901] 901 101 [off]",
+            "100 [cfe 1: 14 type intr at 101] [interrupt] 900 901 [cfe 2, ip type iret at 901] 101 [off]",
         );
 }
 
@@ -96,4 +96,20 @@ fn the_items_of_a_pebs_block_are_not_taken_for_branches() {
         .packets(&[tnt("n"), PGD])
         .bytes(&[0; 64])
         .gives("[bbp 1, 4 bytes] [bip 3: 6060606] [bep ip at 100] 100 102 [off]");
+}
+
+#[test]
+fn a_trigger_stands_as_many_instructions_on_as_it_counts() {
+    let trig = |count| Packet::Trig {
+        triggers: 1,
+        fup: false,
+        multiple: false,
+        instructions: Some(count),
+    };
+    Case::default()
+        .code(0x100, &[PTWRITE, NOP, &call(0x105, 0x200)])
+        .code(0x200, &[NOP, NOP, SYSCALL])
+        .psb(0x100)
+        .packets(&[ptw(7, false), trig(2), trig(2), trig(900), PGD])
+        .gives("100 [ptw 0: 7] 104 [trig 01, icnt: 2] 105 200 [trig 01, icnt: 2] [trig 01, icnt: 900] 201 202 [off]");
 }

@@ -1,6 +1,7 @@
 //! What packets say about the code that ran.
 
 use ptpipe_decoder::packet::{Ip, Packet};
+use ptpipe_decoder::setup::Setup;
 
 use crate::case::*;
 
@@ -205,4 +206,22 @@ fn a_branch_out_of_an_address_filter_leaves_the_return_stack_alone() {
 fn a_tsc_that_goes_back_is_a_clock_error_but_wrapping_is_not() {
     let tsc = Packet::Tsc;
     Case::default().psb_off().packets(&[tsc((1 << 56) - 5), tsc(5), tsc(4)]).gives("[clock error]");
+}
+
+#[test]
+fn jmpabs_takes_its_target_from_a_tip() {
+    Case::default()
+        .code(0x100, &[NOP, b"\xd5\x00\xa1", &0x200u64.to_le_bytes()])
+        .code(0x200, &[SYSCALL])
+        .psb(0x100)
+        .packets(&[tip(0x200), PGD])
+        .gives("100 101 200 [off]");
+}
+
+#[test]
+fn without_return_compression_an_outcome_at_a_return_is_a_gap() {
+    let mut case = Case::default().code(0x100, &[&call(0x100, 0x200), SYSCALL]).code(0x200, &[RET]);
+    case.setup.config = Some(Setup::NO_RETURN_COMPRESSION);
+    let case = case.psb(0x100).packets(&[tip(0x105), PGD, pge(0x100), tnt("t")]);
+    case.gives("100 200 105 [off] [on] 100 200 [Mismatch]");
 }
