@@ -5,7 +5,7 @@ use std::collections::btree_map::{BTreeMap, Entry};
 use bytes::{Bytes, BytesMut};
 use ptpipe_decoder::clock::{ClockConfig, Tsc};
 use ptpipe_decoder::ids::Stream;
-use ptpipe_decoder::packet::PSB;
+use ptpipe_decoder::packet::{PSB, PacketError, PacketErrorKind};
 use ptpipe_decoder::psb::{self, Status};
 use ptpipe_decoder::scan;
 use ptpipe_decoder::setup::Setup;
@@ -221,7 +221,15 @@ impl Cutter {
         self.send_pending(self.pending.len(), self.bound(), false, out);
     }
 
-    fn lose(&mut self, missing: u64, out: &mut Vec<Frame>) {
+    fn lose(&mut self, mut missing: u64, out: &mut Vec<Frame>) {
+        // A packet that the loss cuts in two is lost with it.
+        let _ = self.cut_pending(true, out);
+        if let Some(PacketError { offset, kind: PacketErrorKind::Truncated }) =
+            scan::census(&self.pending).error.filter(|_| self.has_packets())
+        {
+            missing += self.pending.split_off(offset as usize).len() as u64;
+            self.searched = self.searched.min(self.pending.len());
+        }
         self.close(out);
         (self.offset, self.sent) = (self.offset + missing, 0);
         // What is lost before the first PSB could not have been decoded.

@@ -96,10 +96,11 @@ fn overlapping_chunks_appear_once_and_a_hole_is_one_gap() {
     };
     assert!(decode(vec![piece(0..3000), piece(2000..trace.bytes.len())]).1 == simulation.truth);
 
-    // The first piece ends between two packets.
+    // The first piece ends inside a packet.
     let psbs: Vec<_> =
         ptpipe_decoder::psb::blocks(&trace.bytes).map(|(offset, _)| offset).collect();
-    let (ledger, flows) = decode(vec![piece(0..psbs[2]), piece(psbs[3] + 1..trace.bytes.len())]);
+    let (ledger, flows) =
+        decode(vec![piece(0..psbs[2] + 5), piece(psbs[3] + 1..trace.bytes.len())]);
     let [listed] = ledger.gaps[..] else { panic!("{:?}", ledger.gaps) };
     let lost = (psbs[4] - psbs[2]) as u64;
     assert_eq!(
