@@ -7,14 +7,16 @@ use std::ops::Range;
 
 use rustc_hash::FxHashMap;
 
+use super::needs::{Findings, Needs, NeedsId};
 use super::program::{BlockId, Known, Program, Reader, RegionId, bytes_from};
 use super::step::{Effect, Fault, Phase, Rules, State, step};
-use super::transitions::{
-    MAX_PUSHES, NEEDS_ATTENTION, NEEDS_NOTHING, NeedsId, Row, StateId, Transition, Transitions,
-};
+use super::transitions::{MAX_PUSHES, Row, StateId, Transition, Transitions};
 use super::{Pause, Span, Transfer};
 use crate::code::{Memory, Origin};
 use crate::lexer::{Symbol, Token};
+
+/// Room for the states of a small program, which saves growing the tables many times over.
+pub(super) const FIRST_CAPACITY: usize = 3500;
 
 /// The index of a step in its cache.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
@@ -62,7 +64,6 @@ impl Step<'_> {
 #[derive(Clone, Debug, Default)]
 struct Detail {
     spans: Range<u32>,
-    needs: NeedsId,
     pause: Option<Pause>,
     extras: u32,
 }
@@ -89,8 +90,7 @@ pub struct StepCache {
     state_ids: FxHashMap<(State, RegionId), StateId>,
     returns: Vec<u64>,
     return_ids: FxHashMap<u64, u32>,
-    needs: Vec<Box<[RegionId]>>,
-    needs_ids: FxHashMap<Box<[RegionId]>, NeedsId>,
+    needs: Needs,
     effect: Effect,
     seen: Vec<RegionId>,
 }
@@ -102,15 +102,14 @@ impl Default for StepCache {
             details: vec![Detail::default(); transitions.all().len()],
             transitions,
             extras: Vec::new(),
-            spans: Vec::new(),
+            spans: Vec::with_capacity(4 * FIRST_CAPACITY),
             program: Program::default(),
             states: Vec::new(),
-            state_ids: FxHashMap::default(),
+            state_ids: FxHashMap::with_capacity_and_hasher(FIRST_CAPACITY, Default::default()),
             // The first stands for an empty return stack.
             returns: vec![0],
             return_ids: FxHashMap::default(),
-            needs: vec![Box::default(); usize::from(NEEDS_ATTENTION) + 1],
-            needs_ids: FxHashMap::from_iter([(Box::default(), NEEDS_NOTHING)]),
+            needs: Needs::default(),
             effect: Effect::default(),
             seen: Vec::new(),
         }
@@ -169,13 +168,13 @@ impl StepCache {
             + size_of_val(&*self.spans)
             + 32 * self.returns.len()
             + self.program.bytes();
-        bytes > cap || self.needs.len() >= NeedsId::MAX.into()
+        bytes > cap || self.needs.count() >= NeedsId::MAX.into()
     }
 
     /// Whether a step used up a token, as opposed to a return address or nothing.
     pub(super) fn took_token(&self, id: StepId) -> bool {
         // Only tokens have a kind in their high half.
-        self.transitions.all()[id.index()].token.0 >> 32 != 0
+        self.transitions.token(id).0 >> 32 != 0
     }
 
     pub(super) fn state(&self, row: Row) -> State {
@@ -212,10 +211,10 @@ impl StepCache {
         known: &mut Known,
     ) -> StepId {
         let state = self.transitions.state(row);
-        let Self { transitions, details, needs, program, seen, .. } = self;
-        let cached = transitions.find(state, token, |id| {
+        let Self { transitions, needs, program, seen, .. } = self;
+        let cached = transitions.find(state, token, |step| {
             let mut code = Reader::new(program, memory, known, seen, None);
-            needs[usize::from(details[id.index()].needs)].iter().all(|&region| code.has(region))
+            needs.regions(step.needs).iter().all(|&region| code.has(region))
         });
         if let Some(id) = cached {
             return id;
@@ -236,17 +235,17 @@ impl StepCache {
 
     /// Stores the step that was just taken.
     fn keep(&mut self, state: StateId, mut transition: Transition, ends_gap: bool) -> StepId {
-        let effect = std::mem::take(&mut self.effect);
-        let needs = self.needs_id();
+        let (token, effect) = (transition.token, std::mem::take(&mut self.effect));
+        let needs = self.needs.intern(&mut self.seen);
         let first_span = self.spans.len() as u32;
         self.spans.extend_from_slice(&effect.spans);
         let spans = first_span..self.spans.len() as u32;
-        let mut detail = Detail { spans, needs, pause: effect.pause, extras: 0 };
+        let mut detail = Detail { spans, pause: effect.pause, extras: 0 };
 
         (transition.needs, transition.growth) = (needs, -i16::from(effect.pop));
         let entries = effect.pushes.iter().map(|&address| self.return_entry(address));
         if effect.gap.is_some() || ends_gap || entries.len() > MAX_PUSHES {
-            transition.needs = NEEDS_ATTENTION;
+            transition.token = Token::NEVER;
             let extras = Extras { pushes: entries.collect(), gap: effect.gap, ends_gap };
             detail.extras = self.extras.len() as u32;
             self.extras.push(extras);
@@ -256,24 +255,30 @@ impl StepCache {
         }
         self.details.push(detail);
         self.effect = effect;
-        self.transitions.insert(state, transition)
+        self.transitions.insert(state, token, transition)
     }
 
-    /// Those of a step that needs attention.
+    /// Those of a step that the lockstep loop hands back.
     pub(super) fn extras(&self, id: StepId) -> &Extras {
         &self.extras[self.details[id.index()].extras as usize]
     }
 
-    /// Interns the regions that the last step looked at.
-    fn needs_id(&mut self) -> NeedsId {
-        self.seen.sort_unstable();
-        self.seen.dedup();
-        if let Some(&id) = self.needs_ids.get(&*self.seen) {
-            return id;
+    /// Whether `memory` has what every step needs. Among very many sets it is not worth finding out.
+    #[inline]
+    pub(super) fn holds_throughout(
+        &mut self,
+        memory: &dyn Memory,
+        findings: &mut Findings,
+    ) -> bool {
+        const MAX_SETS: usize = 1024;
+        while !findings.lacks_one && findings.tried < self.needs.count() {
+            let mut code =
+                Reader::new(&mut self.program, memory, &mut findings.known, &mut self.seen, None);
+            let regions = self.needs.regions(findings.tried as NeedsId);
+            findings.lacks_one =
+                self.needs.count() > MAX_SETS || !regions.iter().all(|&region| code.has(region));
+            findings.tried += 1;
         }
-        let id = self.needs.len() as NeedsId;
-        self.needs.push(self.seen.as_slice().into());
-        self.needs_ids.insert(self.seen.as_slice().into(), id);
-        id
+        !findings.lacks_one
     }
 }

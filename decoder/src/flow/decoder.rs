@@ -1,9 +1,10 @@
 //! Driving the lanes through blocks, and doing what the lockstep loop hands back.
 
 use super::lane::Lane;
-use super::lockstep::{self, LANES, Met, ROUNDS, Tapes};
+use super::lockstep::{self, LANES, ROUNDS, Tapes};
+use super::needs::{Findings, Met, NEEDS_NOTHING};
 use super::step::{Phase, Rules, State};
-use super::transitions::{NEEDS_ATTENTION, NEEDS_NOTHING, Row};
+use super::transitions::Row;
 use super::{GapCause, Mark, Place, Sink, StepCache, StepId};
 use crate::clock::{Clock, ClockConfig, Tsc, goes_back};
 use crate::code::Memory;
@@ -122,10 +123,15 @@ impl Decoder {
                 self.send_all(sink);
             }
             let Self { lanes, cache, met, tapes, .. } = self;
-            let run = if self.rules.compresses_returns {
-                lockstep::run::<true>
-            } else {
-                lockstep::run::<false>
+            let unchecked = lanes.iter_mut().filter(|lane| lane.row != Row::IDLE).all(|lane| {
+                let memory = blocks[lane.place.block].segments[lane.place.segment].memory;
+                cache.holds_throughout(memory, &mut lane.findings)
+            });
+            let run = match (self.rules.compresses_returns, unchecked) {
+                (true, true) => lockstep::run::<true, false>,
+                (true, false) => lockstep::run::<true, true>,
+                (false, true) => lockstep::run::<false, false>,
+                (false, false) => lockstep::run::<false, true>,
             };
             let (round, stuck) = run(lanes, &cache.transitions, met, tapes, self.round);
             self.round = round;
@@ -211,16 +217,19 @@ impl Decoder {
 
     /// Forgets what a lane knows about its memory, unless `memory` is the same.
     fn enter(&mut self, index: usize, memory: &dyn Memory) {
-        if self.lanes[index].version != Some(memory.version()) {
+        if self.lanes[index].findings.version != Some(memory.version()) {
             self.leave(index);
-            self.lanes[index].version = Some(memory.version());
+            self.lanes[index].findings.version = Some(memory.version());
         }
     }
 
     fn leave(&mut self, index: usize) {
-        let lane = &mut self.lanes[index];
-        lane.known.clear();
-        lane.met.drain(..).for_each(|needs| self.met[usize::from(needs)] &= !(1 << index));
+        let findings = &mut self.lanes[index].findings;
+        let old = std::mem::replace(
+            findings,
+            Findings { version: findings.version, ..Findings::default() },
+        );
+        old.met.into_iter().for_each(|needs| self.met[usize::from(needs)] &= !(1 << index));
     }
 
     /// Takes the step that a lane is stuck on, and clears the lockstep loop's way for the next time.
@@ -231,14 +240,15 @@ impl Decoder {
         let token = self.next_token(index);
         let lane = &mut self.lanes[index];
         let memory = block.segments[lane.place.segment].memory;
-        let id = self.cache.resolve((lane.row, token), &self.rules, memory, &mut lane.known);
+        let id =
+            self.cache.resolve((lane.row, token), &self.rules, memory, &mut lane.findings.known);
         self.cache.transitions.refresh(std::mem::replace(&mut lane.last, id));
         let transition = self.cache.transitions.all()[id.index()];
         let pop = transition.growth < 0 || !lane.row.takes_token();
         if pop {
             lane.stack.pop();
         }
-        let pushes = if transition.needs == NEEDS_ATTENTION {
+        let pushes = if transition.token == Token::NEVER {
             let extras = self.cache.extras(id);
             if extras.gap.is_some() || extras.ends_gap {
                 return self.cross_gap(index, id, block, sink);
@@ -248,7 +258,7 @@ impl Decoder {
             let met = &mut self.met[usize::from(transition.needs)];
             if *met & 1 << index == 0 {
                 *met |= 1 << index;
-                lane.met.push(transition.needs);
+                lane.findings.met.push(transition.needs);
             }
             &transition.pushes[..(transition.growth + i16::from(pop)) as usize]
         };

@@ -1,11 +1,10 @@
 //! One block in the course of being decoded, and what it tells the sink.
 
-use super::program::Known;
+use super::needs::Findings;
 use super::return_stack::ReturnStack;
 use super::step::Fault;
-use super::transitions::{NeedsId, Row};
+use super::transitions::Row;
 use super::{Gap, Mark, Place, Sink, StepCache, StepId};
-use crate::code::Version;
 use crate::cpu::Quirks;
 use crate::lexer::{Batch, Content, Lexer};
 
@@ -22,11 +21,7 @@ pub struct Lane {
     pub stack: ReturnStack,
     /// Whether the batch is the symbol that joins the block to its successor.
     pub joining: bool,
-
-    /// The memory that `known` and `met` are about.
-    pub version: Option<Version>,
-    pub known: Known,
-    pub met: Vec<NeedsId>,
+    pub findings: Findings,
 
     /// The rounds of the tape, the tokens and the notes that the sink has had.
     pub sent_rounds: usize,
@@ -46,9 +41,7 @@ impl Default for Lane {
             last: StepId::EMPTY,
             stack: ReturnStack::default(),
             joining: false,
-            version: None,
-            known: Known::new(),
-            met: Vec::new(),
+            findings: Findings::default(),
             sent_rounds: 0,
             sent_tokens: 0,
             sent_notes: 0,

@@ -12,28 +12,28 @@ use std::hint::select_unpredictable;
 
 use super::StepId;
 use super::lane::Lane;
+use super::needs::Met;
 use super::return_stack::STORE;
-use super::transitions::{NeedsId, Row, Transition, Transitions};
+use super::transitions::{Row, Transition, Transitions};
 use crate::RETURN_STACK_DEPTH;
 use crate::lexer::Token;
 
 /// The blocks decoded at once.
-pub const LANES: usize = 4;
+pub const LANES: usize = 6;
 /// The steps of each lane between two deliveries to the sink.
 pub const ROUNDS: usize = 1024;
 
 /// The step that each lane took in each round.
 pub type Tapes = [[StepId; ROUNDS]; LANES];
-/// For each set of needs, a bit for each lane whose memory is known to meet it.
-pub type Met = [u8; NeedsId::MAX as usize + 1];
 
 static IDLE_TOKENS: [Token; ROUNDS] = [Token(0); ROUNDS];
 
 /// Steps every lane once a round, from `round` on, until the tapes are full or a lane is stuck.
 /// Without `RETURNS`, no state may take a return address, and the stacks are left alone.
+/// Without `CHECKED`, every step must hold in the memory of every lane that has work.
 ///
 /// Returns the next round, and the stuck lane. A lane that missed a round has an empty step there.
-pub fn run<const RETURNS: bool>(
+pub fn run<const RETURNS: bool, const CHECKED: bool>(
     lanes: &mut [Lane; LANES],
     transitions: &Transitions,
     met: &Met,
@@ -61,7 +61,9 @@ pub fn run<const RETURNS: bool>(
 
     let first_round = round;
     let mut stuck = None;
-    'rounds: while round < ROUNDS {
+    let tape = tapes.as_flattened_mut().as_mut_ptr();
+    let (mut column, end) = (tape.wrapping_add(round), tape.wrapping_add(ROUNDS));
+    'rounds: while column < end {
         for lane in 0..LANES {
             // SAFETY:
             // - A lane only moves past a token that has a transition. `Token::END`, which is a
@@ -69,6 +71,7 @@ pub fn run<const RETURNS: bool>(
             // - Rows lie within the slots, and each of their slots is the id of a transition.
             // - `make_room` left space for `ROUNDS` steps that each pop one entry or push
             //   `MAX_PUSHES`, and for the stores at both ends of the live entries.
+            // - `column` is in the first tape, and the others follow it.
             // - `pushes` is followed by four more initialised bytes of its transition.
             unsafe {
                 let (row, top) = ((*lasts[lane]).next, tops[lane]);
@@ -76,13 +79,15 @@ pub fn run<const RETURNS: bool>(
                 let token = select_unpredictable(takes_token, *tokens[lane], Token((*top).into()));
                 let id = *slots.get_unchecked(row.slot(token));
                 let step = all.byte_add(id.0 as usize * (size_of::<Transition>() / StepId::STRIDE));
-                if (*step).token != token || met[usize::from((*step).needs)] & 1 << lane == 0 {
-                    stuck = Some(lane);
+                if (*step).token != token
+                    || CHECKED && met[usize::from((*step).needs)] & 1 << lane == 0
+                {
+                    stuck = rarely(lane);
                     break 'rounds;
                 }
                 tokens[lane] = tokens[lane].add(takes_token.into());
                 lasts[lane] = step;
-                tapes[lane][round] = id;
+                column.add(lane * ROUNDS).write(id);
                 if RETURNS {
                     let pushes = step
                         .byte_add(std::mem::offset_of!(Transition, pushes))
@@ -95,8 +100,9 @@ pub fn run<const RETURNS: bool>(
                 }
             }
         }
-        round += 1;
+        column = column.wrapping_add(1);
     }
+    round = (column.addr() - tape.addr()) / size_of::<StepId>();
 
     for (index, lane) in lanes.iter_mut().enumerate() {
         let end = round + usize::from(stuck.is_some_and(|stuck| index < stuck));
@@ -117,4 +123,11 @@ pub fn run<const RETURNS: bool>(
         round += 1;
     }
     (round, stuck)
+}
+
+/// Keeps the work of leaving the loop out of it.
+#[cold]
+#[inline(never)]
+fn rarely(lane: usize) -> Option<usize> {
+    Some(std::hint::black_box(lane))
 }

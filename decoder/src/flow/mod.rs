@@ -13,6 +13,7 @@ mod edges;
 mod lane;
 mod listing;
 mod lockstep;
+mod needs;
 mod program;
 mod return_stack;
 mod sink;

@@ -5,6 +5,7 @@ use std::collections::hash_map::Entry;
 use rustc_hash::FxHashMap;
 
 use super::basic_block::{BasicBlock, Unreadable};
+use super::cache::FIRST_CAPACITY;
 use super::{ExecMode, GapCause, Span};
 use crate::code::{Memory, Origin, Region};
 
@@ -17,7 +18,7 @@ pub type RegionId = u32;
 pub type BlockId = std::num::NonZeroU32;
 
 /// Regions and basic blocks. Both are facts that hold whichever process maps them.
-#[derive(Debug, Default)]
+#[derive(Debug)]
 pub struct Program {
     pub regions: Vec<Region>,
     region_ids: FxHashMap<(u64, u64, Origin), RegionId>,
@@ -27,6 +28,18 @@ pub struct Program {
     blocks: Vec<(BasicBlock, [Option<BlockId>; 2])>,
     /// The length of each instruction of each block.
     pub lengths: Vec<u8>,
+}
+
+impl Default for Program {
+    fn default() -> Self {
+        Self {
+            regions: Vec::new(),
+            region_ids: FxHashMap::default(),
+            block_ids: FxHashMap::with_capacity_and_hasher(2 * FIRST_CAPACITY, Default::default()),
+            blocks: Vec::with_capacity(2 * FIRST_CAPACITY),
+            lengths: Vec::new(),
+        }
+    }
 }
 
 impl Program {

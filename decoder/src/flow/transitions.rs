@@ -4,6 +4,7 @@
 //! made, which keeps those of one piece of code close together in a large program.
 
 use super::StepId;
+use super::needs::{NEEDS_NOTHING, NeedsId};
 use crate::lexer::Token;
 
 /// An interned state.
@@ -34,13 +35,6 @@ impl Row {
     }
 }
 
-/// An interned set of regions that a memory must have for a step to hold in it.
-pub type NeedsId = u16;
-/// The empty set, which every memory has.
-pub const NEEDS_NOTHING: NeedsId = 0;
-/// Never marked as met, so that the lockstep loop hands the step back.
-pub const NEEDS_ATTENTION: NeedsId = 1;
-
 /// The most return addresses that a transition pushes by itself.
 pub const MAX_PUSHES: usize = 3;
 
@@ -48,6 +42,7 @@ pub const MAX_PUSHES: usize = 3;
 #[derive(Clone, Copy, Debug)]
 #[repr(C, align(32))]
 pub struct Transition {
+    /// `Token::NEVER` for a step that the loop must hand back.
     pub token: Token,
     /// It may be a row that its state has outgrown. That lacks newer steps, but has no wrong ones.
     pub next: Row,
@@ -73,8 +68,8 @@ impl Transition {
 pub struct Transitions {
     /// The first is never taken, and ends each chain.
     all: Vec<Transition>,
-    /// The next in each one's chain.
-    links: Vec<StepId>,
+    /// Each one's real token, and the next in its chain.
+    links: Vec<(Token, StepId)>,
     /// Each row's slots, after one that holds the number of its state.
     slots: Vec<StepId>,
     /// By state, its latest row and the number of its transitions.
@@ -90,10 +85,10 @@ const MAX_VARIANTS: usize = 4;
 impl Default for Transitions {
     fn default() -> Self {
         let idle = Transition::to(Row::IDLE);
-        let all = vec![Transition { needs: NEEDS_ATTENTION, ..idle }, idle];
+        let all = vec![Transition { token: Token::NEVER, ..idle }, idle];
         Self {
             all,
-            links: vec![StepId::EMPTY; 2],
+            links: vec![(Token(0), StepId::EMPTY); 2],
             slots: vec![StepId::EMPTY, StepId::at(1)],
             rows: Vec::new(),
         }
@@ -108,6 +103,10 @@ impl Transitions {
     /// Every row lies within these, and all of its slots are ids of transitions.
     pub fn slots(&self) -> &[StepId] {
         &self.slots
+    }
+
+    pub fn token(&self, step: StepId) -> Token {
+        self.links[step.index()].0
     }
 
     pub fn add_state(&mut self, takes_token: bool) -> StateId {
@@ -138,19 +137,19 @@ impl Transitions {
         &mut self,
         state: StateId,
         token: Token,
-        mut holds: impl FnMut(StepId) -> bool,
+        mut holds: impl FnMut(&Transition) -> bool,
     ) -> Option<StepId> {
         let (mut before, mut id, mut variants) =
             (None::<StepId>, self.slots[self.row(state).slot(token)], 0);
         while id != StepId::EMPTY {
-            let matches = self.all[id.index()].token == token;
-            let found = matches && holds(id);
+            let matches = self.token(id) == token;
+            let found = matches && holds(&self.all[id.index()]);
             variants += usize::from(matches);
-            let next = self.links[id.index()];
+            let next = self.links[id.index()].1;
             match before {
                 None if found => return Some(id),
                 Some(before) if found || matches && variants >= MAX_VARIANTS => {
-                    self.links[before.index()] = next
+                    self.links[before.index()].1 = next
                 }
                 _ => before = Some(id),
             }
@@ -163,13 +162,13 @@ impl Transitions {
         None
     }
 
-    pub fn insert(&mut self, state: StateId, transition: Transition) -> StepId {
+    pub fn insert(&mut self, state: StateId, token: Token, transition: Transition) -> StepId {
         assert!(
             (-1..=MAX_PUSHES as i16).contains(&transition.growth) && transition.token != Token::END
         );
         let id = StepId::at(self.all.len());
         self.all.push(transition);
-        self.links.push(StepId::EMPTY);
+        self.links.push((token, StepId::EMPTY));
         self.rows[state.0 as usize].1 += 1;
         self.put_first(state, id);
         id
@@ -177,12 +176,9 @@ impl Transitions {
 
     /// Makes a step that is in no chain the head of its own.
     fn put_first(&mut self, state: StateId, id: StepId) {
-        let ((row, count), token) = (self.rows[state.0 as usize], self.all[id.index()].token);
+        let ((row, count), token) = (self.rows[state.0 as usize], self.token(id));
         let head = self.slots[row.slot(token)];
-        if head != StepId::EMPTY
-            && self.all[head.index()].token != token
-            && row.mask / SPARSENESS < count
-        {
+        if head != StepId::EMPTY && self.token(head) != token && row.mask / SPARSENESS < count {
             let larger = self.add_row(state, row.takes_token(), 4 * (row.mask + 1));
             self.rows[state.0 as usize].0 = larger;
             for slot in row.base..=row.base + row.mask {
@@ -197,8 +193,9 @@ impl Transitions {
 
     /// Returns what came after `id` in the chain that it was in.
     fn link(&mut self, row: Row, id: StepId) -> StepId {
-        let head = std::mem::replace(&mut self.slots[row.slot(self.all[id.index()].token)], id);
-        std::mem::replace(&mut self.links[id.index()], head)
+        let slot = row.slot(self.token(id));
+        let head = std::mem::replace(&mut self.slots[slot], id);
+        std::mem::replace(&mut self.links[id.index()].1, head)
     }
 
     fn add_row(&mut self, state: StateId, takes_token: bool, len: u32) -> Row {

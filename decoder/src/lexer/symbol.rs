@@ -60,6 +60,8 @@ const _: () = assert!(SCRAMBLE.wrapping_mul(UNSCRAMBLE) == 1);
 impl Token {
     /// Stands after the last token.
     pub const END: Self = Self::scrambled(15);
+    /// Equals no token of any trace.
+    pub const NEVER: Self = Self::scrambled(13);
     /// A timing packet, which the lexer takes out again.
     pub const TIMING: Self = Self::scrambled(14);
 
