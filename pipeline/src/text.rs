@@ -8,14 +8,23 @@ use bstr::{ByteSlice, ByteVec};
 /// `text` with its control characters escaped, so that it can neither drive a terminal nor break
 /// or reorder a line.
 pub fn printable(text: &str) -> Cow<'_, str> {
-    let is_unsafe =
-        |c: char| c.is_control() || matches!(c, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
     if !text.contains(is_unsafe) {
         return text.into();
     }
     text.chars()
         .map(|c| if is_unsafe(c) { c.escape_default().to_string() } else { c.into() })
         .collect()
+}
+
+/// Whether `c` could drive a terminal, break or reorder a line, or is no character to XML.
+pub fn is_unsafe(c: char) -> bool {
+    c.is_control()
+        || matches!(c, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}' | '\u{fffe}'..='\u{ffff}')
+}
+
+/// The last part of a path.
+pub fn file_name(path: &str) -> &str {
+    path.rsplit('/').next().unwrap_or(path)
 }
 
 /// A path as frames hold it.

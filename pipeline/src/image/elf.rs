@@ -20,6 +20,12 @@ pub struct Elf {
     pub segments: Vec<Segment>,
     /// The GNU build id. Empty if it has none.
     pub build_id: Vec<u8>,
+    /// 32 or 64.
+    pub bitness: u32,
+    /// The address at which a program starts.
+    pub entry: u64,
+    /// The segment with `.eh_frame_hdr`, which tells where the functions of a stripped file start.
+    pub unwind_table: Option<Segment>,
     /// The headers, the code and the symbols. None of the program's data is among them.
     pub essentials: Vec<Range<u64>>,
 }
@@ -58,22 +64,26 @@ impl Elf {
         let programs = header.program_headers(endian, file)?;
         let range = |(offset, len): (u64, u64)| offset..offset.saturating_add(len);
         let table = |offset: H::Word, len: usize| range((offset.into(), len as u64));
-        let mut elf = Self::default();
+        let mut elf = Self {
+            bitness: if header.is_type_64() { 64 } else { 32 },
+            entry: header.e_entry(endian).into(),
+            ..Self::default()
+        };
         elf.essentials.extend([
             0..size_of::<H>() as u64,
             table(header.e_phoff(endian), size_of_val(programs)),
         ]);
         for program in programs {
             let (offset, len) = program.file_range(endian);
+            let executable = program.p_flags(endian).contains(elf::PF_X);
+            let segment =
+                Segment { offset, len, address: program.p_vaddr(endian).into(), executable };
             if program.p_type(endian) == elf::PT_LOAD {
-                let executable = program.p_flags(endian).contains(elf::PF_X);
-                elf.segments.push(Segment {
-                    offset,
-                    len,
-                    address: program.p_vaddr(endian).into(),
-                    executable,
-                });
+                elf.segments.push(segment);
                 elf.essentials.extend(executable.then(|| range((offset, len))));
+            } else if program.p_type(endian) == elf::PT_GNU_EH_FRAME {
+                elf.unwind_table = Some(segment);
+                elf.essentials.push(range((offset, len)));
             } else if let Ok(Some(mut notes)) = program.notes(endian, file) {
                 elf.essentials.push(range((offset, len)));
                 while let Ok(Some(note)) = notes.next() {
@@ -117,6 +127,15 @@ impl Elf {
             let within =
                 address.checked_sub(segment.address).filter(|&within| within < segment.len)?;
             segment.offset.checked_add(within)
+        })
+    }
+
+    /// The address of the code at `offset` in the file.
+    pub fn address_of(&self, offset: u64) -> Option<u64> {
+        self.segments.iter().filter(|segment| segment.executable).find_map(|segment| {
+            let within =
+                offset.checked_sub(segment.offset).filter(|&within| within < segment.len)?;
+            segment.address.checked_add(within)
         })
     }
 

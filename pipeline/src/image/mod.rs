@@ -1,5 +1,8 @@
 //! Images: the files and generated code that mappings show, and their symbols.
 
+mod debug_file;
+mod demangle;
+mod dwarf;
 pub mod elf;
 mod find;
 mod jitdump;
@@ -8,6 +11,7 @@ pub(crate) mod module;
 mod overlap;
 mod sparse;
 mod symbols;
+mod unnamed;
 
 use std::collections::BTreeMap;
 use std::path::{Component, Path, PathBuf};
@@ -22,12 +26,15 @@ use rustc_hash::FxHashMap;
 
 use crate::frame::{Content, Function, Header};
 use crate::text::bytes_path;
+pub use demangle::demangle;
+pub use dwarf::{Dwarf, SourceFrame, SourceLine};
 use elf::Elf;
 pub(crate) use find::{Finder, is_anonymous, is_file};
 pub(crate) use jitdump::Jitdumps;
 pub(crate) use overlap::overlapping;
 pub use sparse::Sparse;
 pub use symbols::{FunctionId, Symbols};
+pub(crate) use unnamed::{PLT, PLT_SUFFIX};
 
 /// The images of one recording. Clones share them.
 #[derive(Clone, Debug, Default)]
@@ -52,6 +59,7 @@ pub struct Image {
     symfs: Option<PathBuf>,
     bytes: OnceLock<Result<Found, String>>,
     symbols: OnceLock<Symbols>,
+    dwarf: OnceLock<Option<Dwarf>>,
 }
 
 /// The bytes of an image, and the file that they are in.
@@ -69,9 +77,10 @@ impl Images {
         if let Some(image) = known.by_name.get(name) {
             return image.clone();
         }
-        let (id, symfs, (bytes, symbols)) =
+        let (id, symfs, (bytes, symbols, dwarf)) =
             (ImageId::fresh(), self.symfs.clone(), Default::default());
-        let image = Arc::new(Image { id, name: name.clone(), content, symfs, bytes, symbols });
+        let image =
+            Arc::new(Image { id, name: name.clone(), content, symfs, bytes, symbols, dwarf });
         known.by_name.insert(name.clone(), image.clone());
         known.by_id.insert(id, image.clone());
         image
@@ -97,6 +106,16 @@ impl Image {
     /// Its path on the recording machine, as text.
     pub fn path(&self) -> String {
         String::from_utf8_lossy(&self.name.path).into()
+    }
+
+    /// The last part of its path.
+    pub fn file_name(&self) -> String {
+        crate::text::file_name(&self.path()).into()
+    }
+
+    /// Its source lines and inlined functions, if it has debug information on this machine.
+    pub fn dwarf(&self) -> Option<&Dwarf> {
+        self.dwarf.get_or_init(|| Dwarf::load(self)).as_ref()
     }
 
     /// Whether the recording names a file on this machine for it.
@@ -128,7 +147,7 @@ impl Image {
             Some(list) => {
                 Symbols::listed(list.iter().map(|item| (item.offset, item.len, &item.name[..])))
             }
-            None => self.bytes().map(Symbols::read).unwrap_or_default(),
+            None => Symbols::read(self),
         })
     }
 

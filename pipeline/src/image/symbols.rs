@@ -5,35 +5,68 @@ use std::ops::Range;
 
 use object::{Object, ObjectSection, ObjectSymbol, SectionKind, SymbolKind};
 
-use super::Sparse;
 use super::elf::Elf;
+use super::{Image, Sparse, debug_file, demangle, unnamed};
 
 /// Functions by their offsets in the image. None overlap.
 #[derive(Debug, Default)]
 pub struct Symbols {
     functions: Vec<Function>,
     names: Vec<u8>,
+    entry: Option<u64>,
 }
 
 #[derive(Debug)]
 struct Function {
     offsets: Range<u64>,
-    name: Range<usize>,
+    id: FunctionId,
 }
 
 /// The lowest wins among aliases: no size, weak, local, leading underscores, a short name.
 type Rank = (bool, bool, bool, usize, Reverse<usize>);
 
+/// The start, the rank, the name and the end of a symbol.
+pub(super) type Candidate<'a> = (u64, Rank, &'a [u8], u64);
+
 impl Symbols {
     /// An image that is no ELF file has none.
-    pub(super) fn read(file: &Sparse) -> Self {
+    pub(super) fn read(image: &Image) -> Self {
+        let Ok(file) = image.bytes() else { return Self::default() };
         let (Ok(elf), Ok(object)) = (Elf::parse(file), object::File::parse(file)) else {
             return Self::default();
         };
-        let candidates = object.symbols().chain(object.dynamic_symbols()).filter_map(|symbol| {
+        let separate = object.symbol_table().is_none().then(|| debug_file::find(image, ".symtab"));
+        let separate = separate.flatten().map(|found| Sparse::whole(found.bytes));
+        let separate = separate.as_ref().and_then(|file| object::File::parse(file).ok());
+        let objects = [&object].into_iter().chain(&separate);
+        let mut candidates: Vec<_> =
+            objects.clone().flat_map(|object| Self::named(object, &elf)).collect();
+
+        let mut unnamed = unnamed::stubs(&object, &elf, &candidates);
+        if objects.clone().all(|object| object.symbol_table().is_none()) {
+            unnamed.extend(unnamed::unwindable(file, &elf, &image.file_name(), &unnamed));
+        }
+        // Any real symbol is better, and of these the first.
+        candidates.extend(unnamed.iter().enumerate().map(|(index, (offsets, name))| {
+            let rank = (true, true, true, usize::MAX, Reverse(usize::MAX - index));
+            (offsets.start, rank, &name[..], offsets.end)
+        }));
+        Self {
+            entry: elf.offset_of(elf.entry).filter(|_| elf.entry != 0),
+            ..Self::arrange(candidates)
+        }
+    }
+
+    /// The symbols of code in `object`, which is laid out in memory as `elf` is.
+    fn named<'a>(
+        object: &object::File<'a, &'a Sparse>,
+        elf: &Elf,
+    ) -> impl Iterator<Item = Candidate<'a>> {
+        object.symbols().chain(object.dynamic_symbols()).filter_map(|symbol| {
             let section = object.section_by_index(symbol.section_index()?).ok()?;
+            // A debug file has its code sections without their bytes.
             let is_code = matches!(symbol.kind(), SymbolKind::Text | SymbolKind::Unknown)
-                && section.kind() == SectionKind::Text;
+                && matches!(section.kind(), SectionKind::Text | SectionKind::UninitializedData);
             let name = symbol.name_bytes().ok().filter(|name| is_code && !name.is_empty())?;
             let start = elf.offset_of(symbol.address())?;
             // Without a size, it reaches to the next symbol or the end of its section.
@@ -50,8 +83,7 @@ impl Symbols {
                 Reverse(name.len()),
             );
             Some((start, rank, name, start.saturating_add(len)))
-        });
-        Self::arrange(candidates.collect())
+        })
     }
 
     /// From the offset, the length and the name of each function, as kallsyms or a JIT gives them.
@@ -63,8 +95,7 @@ impl Symbols {
         )
     }
 
-    /// From the start, the rank, the name and the end of each symbol.
-    fn arrange(mut candidates: Vec<(u64, Rank, &[u8], u64)>) -> Self {
+    fn arrange(mut candidates: Vec<Candidate<'_>>) -> Self {
         candidates.sort_unstable();
         candidates.dedup_by_key(|(start, ..)| *start);
 
@@ -75,14 +106,12 @@ impl Symbols {
             if sizeless && outer.as_ref().is_some_and(|outer| outer.offsets.contains(&start)) {
                 continue;
             }
-            let function = Function {
-                offsets: start..end,
-                name: symbols.names.len()..symbols.names.len() + name.len(),
-            };
+            let id = FunctionId { start, name: (symbols.names.len(), name.len()) };
+            let function = Function { offsets: start..end, id };
             symbols.names.extend_from_slice(name);
-            symbols.add(start..end, &function.name);
+            symbols.add(start..end, id);
             match outer.as_ref().filter(|outer| outer.offsets.end > end) {
-                Some(outer) => symbols.add(end..outer.offsets.end, &outer.name),
+                Some(outer) => symbols.add(end..outer.offsets.end, outer.id),
                 None => outer = (!sizeless).then_some(function),
             }
         }
@@ -90,12 +119,12 @@ impl Symbols {
     }
 
     /// Adds a function, which takes the place of whatever reached into it.
-    fn add(&mut self, offsets: Range<u64>, name: &Range<usize>) {
+    fn add(&mut self, offsets: Range<u64>, id: FunctionId) {
         while self.functions.pop_if(|last| last.offsets.start >= offsets.start).is_some() {}
         if let Some(last) = self.functions.last_mut() {
             last.offsets.end = last.offsets.end.min(offsets.start);
         }
-        self.functions.push(Function { offsets, name: name.clone() });
+        self.functions.push(Function { offsets, id });
     }
 
     /// The function that has the byte at `offset`, and the offset up to which that answer holds.
@@ -105,25 +134,45 @@ impl Symbols {
             .get(self.functions.partition_point(|function| function.offsets.end <= offset))
         {
             Some(function) if function.offsets.start <= offset => {
-                (Some(FunctionId(function.name.start, function.name.end)), function.offsets.end)
+                (Some(function.id), function.offsets.end)
             }
             next => (None, next.map_or(u64::MAX, |function| function.offsets.start)),
         }
     }
 
+    /// Every function, in the order of their addresses.
+    pub fn functions(&self) -> impl Iterator<Item = FunctionId> {
+        let whole = self.functions.iter().filter(|part| part.offsets.start == part.id.start);
+        whole.map(|function| function.id)
+    }
+
+    /// The offset at which the image starts, if it is a program.
+    pub fn entry_point(&self) -> Option<u64> {
+        self.entry
+    }
+
+    /// A function's name as the image has it.
+    pub fn raw_name(&self, FunctionId { name: (at, len), .. }: FunctionId) -> &[u8] {
+        &self.names[at..][..len]
+    }
+
     /// A function's name, demangled.
-    pub fn name(&self, FunctionId(start, end): FunctionId) -> String {
-        let name = String::from_utf8_lossy(&self.names[start..end]);
-        if let Ok(rust) = rustc_demangle::try_demangle(&name) {
-            return format!("{rust:#}");
-        }
-        let cpp = name
-            .starts_with("_Z")
-            .then(|| cpp_demangle::Symbol::new(name.as_bytes()).ok()?.demangle().ok());
-        cpp.flatten().unwrap_or_else(|| name.into())
+    pub fn name(&self, function: FunctionId) -> String {
+        demangle(self.raw_name(function))
     }
 }
 
 /// Stands for one function of one image. The order is that of their addresses.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct FunctionId(usize, usize);
+pub struct FunctionId {
+    start: u64,
+    /// Its place and length among the names.
+    name: (usize, usize),
+}
+
+impl FunctionId {
+    /// The offset in the image of its first instruction.
+    pub fn start(self) -> u64 {
+        self.start
+    }
+}
