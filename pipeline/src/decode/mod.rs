@@ -7,15 +7,18 @@
 //! A report is of one of two kinds. A [`Counter`] learns how often each step ran. An
 //! [`OrderedReport`] gets every run, in time order.
 
+mod last;
 mod ledger;
 mod order;
 mod plan;
 mod pool;
+mod saved;
+mod select;
 mod spaces;
 mod tape;
 mod worker;
 
-use std::num::NonZeroUsize;
+use std::num::{NonZeroU64, NonZeroUsize};
 
 use anyhow::Result;
 use ptpipe_decoder::flow::{Step, StepCache};
@@ -26,6 +29,9 @@ use crate::frame::Frame;
 use crate::image::Images;
 pub use ledger::{Account, EventKind, GapGroup, Ledger, ListedGap};
 use order::Order;
+pub use saved::Saved;
+use select::Selection;
+pub use select::{TimeRange, clock};
 pub use tape::{Entry, Run};
 
 /// What to decode, and how.
@@ -38,6 +44,12 @@ pub struct Options {
     /// Only these processes
     #[arg(long, value_name = "PID", value_delimiter = ',', value_parser = |text: &str| text.parse().map(Pid))]
     pub pid: Vec<Pid>,
+    /// Only this time, in seconds as the reports print them; either end may be left out
+    #[arg(long, value_name = "START,STOP")]
+    pub time: Option<TimeRange>,
+    /// Only the last N instructions of what the other options leave
+    #[arg(long, value_name = "N")]
+    pub last: Option<NonZeroU64>,
     /// The number of decoding threads, which has no effect on the output [default: one a CPU]
     #[arg(short, long, value_name = "N")]
     pub jobs: Option<NonZeroUsize>,
@@ -107,17 +119,63 @@ pub trait OrderedReport {
 
     /// Called before waiting for more, so that results show while the producer still runs.
     fn flush(&mut self) -> Result<()>;
+
+    /// Called after the last run.
+    fn finish(&mut self, _ledger: &Ledger) -> Result<()> {
+        Ok(())
+    }
 }
 
 impl Recording {
+    /// Narrows the recording to what `options` select.
+    ///
+    /// For [`Options::last`] it keeps all the frames in memory, which [`Saved::open`] avoids.
+    pub fn select(self, options: &Options) -> Result<Selected> {
+        if options.last.is_some() {
+            return Saved::collect(self).select(options);
+        }
+        Ok(Selected { selection: Selection::new(options, &self.header.setup)?, recording: self })
+    }
+
+    /// [`Recording::select`], then [`Selected::count`].
+    pub fn count<C: Counter>(self, options: &Options) -> Result<(Ledger, C)> {
+        self.select(options)?.count()
+    }
+
+    /// [`Recording::select`], then [`Selected::follow`].
+    pub fn follow(self, options: &Options, report: &mut impl OrderedReport) -> Result<Ledger> {
+        self.select(options)?.follow(report)
+    }
+}
+
+impl Saved {
+    /// Narrows the recording to what `options` select, and skips the trace that is far from that.
+    pub fn select(mut self, options: &Options) -> Result<Selected> {
+        let selection = Selection::new(options, &self.header.setup)?;
+        self.keep(&selection.window);
+        match options.last {
+            Some(count) => last::narrow(&self, selection, count.get()),
+            None => Ok(Selected { recording: self.recording(), selection }),
+        }
+    }
+}
+
+/// A recording, and the part of its flow that is to be decoded.
+pub struct Selected {
+    /// The frames that this part is in.
+    pub recording: Recording,
+    selection: Selection,
+}
+
+impl Selected {
     /// Decodes for a counting report. Of a recording that is not whole, it counts what did arrive:
     /// see [`Ledger::ending`].
-    pub fn count<C: Counter>(self, options: &Options) -> Result<(Ledger, C)> {
-        let recording = self.correlate();
-        let mut ledger = Ledger::new(&recording.header, options);
+    pub fn count<C: Counter>(self) -> Result<(Ledger, C)> {
+        let recording = self.recording.correlate();
+        let mut ledger = Ledger::new(&recording.header, &self.selection.options);
         let counter = pool::run::<C, ()>(
             recording,
-            options,
+            &self.selection,
             ledger.images.clone(),
             None,
             |job, mut results| {
@@ -130,13 +188,13 @@ impl Recording {
 
     /// Decodes for an ordered report. Of a recording that is not whole, it reports what did arrive:
     /// see [`Ledger::ending`].
-    pub fn follow(self, options: &Options, report: &mut impl OrderedReport) -> Result<Ledger> {
-        let recording = self.correlate();
-        let mut ledger = Ledger::new(&recording.header, options);
+    pub fn follow(self, report: &mut impl OrderedReport) -> Result<Ledger> {
+        let recording = self.recording.correlate();
+        let mut ledger = Ledger::new(&recording.header, &self.selection.options);
         let (mut order, timings) = (Order::default(), recording.timings.clone());
         pool::run::<(), _>(
             recording,
-            options,
+            &self.selection,
             ledger.images.clone(),
             Some(report.preparer()),
             |job, mut results| {
@@ -148,6 +206,7 @@ impl Recording {
                 })
             },
         )?;
+        timings.measure("report", || report.finish(&ledger))?;
         Ok(ledger)
     }
 }

@@ -1,5 +1,6 @@
 //! Turning frames into jobs that workers can do on their own.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use bytes::Bytes;
@@ -9,7 +10,7 @@ use ptpipe_decoder::scan::{Landmark, Scanner};
 use ptpipe_decoder::setup::Setup;
 use rustc_hash::FxHashMap;
 
-use super::Options;
+use super::select::{Selection, Trim};
 use super::spaces::{Spaces, View};
 use crate::frame::{Block, BlockKind, Edge, Frame, Owner, Share};
 use crate::image::Images;
@@ -36,6 +37,9 @@ impl Job {
 #[derive(Clone)]
 pub struct Piece {
     pub stream: Stream,
+    /// The number of blocks, of any stream, that came before it.
+    pub serial: u64,
+    pub trim: Trim,
     pub offset: u64,
     pub bytes: Bytes,
     /// Set if these are bytes after a loss: how many are missing before them.
@@ -58,7 +62,9 @@ pub struct Part {
 
 pub struct Planner {
     setup: Setup,
-    options: Options,
+    selection: Selection,
+    /// The blocks so far.
+    blocks: u64,
     images: Images,
     spaces: Spaces,
     nothing: Arc<View>,
@@ -70,11 +76,12 @@ pub struct Planner {
 }
 
 impl Planner {
-    pub fn new(setup: Setup, options: Options, images: Images) -> Self {
+    pub fn new(setup: Setup, selection: Selection, images: Images) -> Self {
         let (spaces, open, job) = Default::default();
         Self {
             setup,
-            options,
+            selection,
+            blocks: 0,
             images,
             spaces,
             nothing: Arc::new(View::empty()),
@@ -85,17 +92,28 @@ impl Planner {
     }
 
     /// Adds a frame to the job.
-    pub fn push(&mut self, frame: Frame) {
-        match &frame {
+    pub fn push(&mut self, mut frame: Frame) {
+        match &mut frame {
             Frame::Image(name, content) => _ = self.images.named(name, Some(content.clone())),
             Frame::Sideband(changes) => {
                 changes.iter().for_each(|change| self.spaces.apply(change, &self.images))
             }
             Frame::Blocks(blocks) => {
+                let mut selected: Option<Range<usize>> = None;
+                for (index, (block, offset, bytes)) in blocks.iter().enumerate() {
+                    let is_selected = self.selection.has_block(blocks.stream, self.blocks, block);
+                    if is_selected {
+                        selected = Some(selected.map_or(index, |range| range.start)..index + 1);
+                    }
+                    if is_selected || block.open {
+                        self.block(blocks.stream, (block, is_selected), offset, bytes);
+                    }
+                    self.blocks += 1;
+                }
+                // The ledger counts only the blocks of the selection, whatever else was read.
+                let Some(selected) = selected else { return };
+                blocks.keep(selected);
                 self.job.bytes += blocks.bytes.len();
-                blocks.iter().for_each(|(block, offset, bytes)| {
-                    self.block(blocks.stream, block, offset, bytes)
-                });
             }
             Frame::Watermark(watermark) => {
                 self.watermark = self.watermark.max(watermark.trace);
@@ -108,10 +126,27 @@ impl Planner {
         self.job.frames.push(frame);
     }
 
-    fn block(&mut self, stream: Stream, block: &Block, offset: u64, bytes: Bytes) {
+    fn block(
+        &mut self,
+        stream: Stream,
+        (block, is_selected): (&Block, bool),
+        offset: u64,
+        bytes: Bytes,
+    ) {
+        let (serial, trim) = (self.blocks, self.selection.trim(stream, self.blocks, block));
         let (open, end, watermark) = (block.open, block.end, self.watermark);
-        let mut piece =
-            Piece { stream, offset, bytes, missing: None, open, end, watermark, parts: Vec::new() };
+        let mut piece = Piece {
+            stream,
+            serial,
+            trim,
+            offset,
+            bytes,
+            missing: None,
+            open,
+            end,
+            watermark,
+            parts: Vec::new(),
+        };
         let mut start = 0;
         match (block.kind, self.open.remove(&stream)) {
             (BlockKind::Psb, _) => {}
@@ -138,7 +173,8 @@ impl Planner {
                     + block.shares.get(index + 1).map_or(block.len, |next| next.offset) as usize;
             let Owner::Thread(thread) = share.owner else {
                 // A loss is a gap even if nobody knows whose.
-                let counts = piece.missing.is_some() && share.owner == Owner::Unknown;
+                let counts =
+                    is_selected && piece.missing.is_some() && share.owner == Owner::Unknown;
                 piece.parts.push(Part {
                     start: range.start,
                     share: counts.then_some(share),
@@ -157,7 +193,7 @@ impl Planner {
                 }
                 Some(_) => vec![(range.start, share.since, share.until)],
             };
-            let share = self.options.selects(thread).then_some(share);
+            let share = (is_selected && self.selection.has_share(thread, share)).then_some(share);
             piece.parts.extend(cuts.into_iter().map(|(start, since, until)| Part {
                 start,
                 share,
@@ -182,7 +218,7 @@ impl Planner {
         &mut self,
         pid: Pid,
         share: Share,
-        range: std::ops::Range<usize>,
+        range: Range<usize>,
         times: &[(usize, Tsc)],
     ) -> Vec<(usize, Tsc, Tsc)> {
         let (before, rest) =

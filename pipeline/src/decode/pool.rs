@@ -10,7 +10,7 @@ use crossbeam_channel::{Receiver, RecvTimeoutError, Sender, bounded, unbounded};
 
 use super::plan::{Job, Planner};
 use super::worker::{Outcome, Worker};
-use super::{Counter, Options, Preparer};
+use super::{Counter, Preparer, Selection};
 use crate::Recording;
 use crate::frame::Frame;
 use crate::image::Images;
@@ -26,18 +26,19 @@ const MAX_WORKERS: usize = 1024;
 /// If `take` fails, the other threads end by themselves: they may be waiting for input.
 pub fn run<C: Counter, P: Preparer>(
     recording: Recording,
-    options: &Options,
+    selection: &Selection,
     images: Images,
     preparer: Option<P>,
     mut take: impl FnMut(&Job, Vec<Outcome<P::Step>>) -> Result<()>,
 ) -> Result<C> {
-    let workers = options
+    let workers = selection
+        .options
         .jobs
         .or_else(|| thread::available_parallelism().ok())
         .map_or(1, NonZeroUsize::get)
         .min(MAX_WORKERS);
     let (setup, timings) = (recording.header.setup.clone(), recording.timings.clone());
-    let mut planner = Planner::new(setup.clone(), options.clone(), images.clone());
+    let mut planner = Planner::new(setup.clone(), selection.clone(), images.clone());
     let frames = recording.into_channel();
     let (in_order, pending) = bounded(workers + 2);
 

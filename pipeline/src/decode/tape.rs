@@ -3,10 +3,11 @@
 use std::sync::Arc;
 
 use ptpipe_decoder::clock::Tsc;
-use ptpipe_decoder::flow::{Gap, Mark, StepCache, StepId};
+use ptpipe_decoder::flow::{Gap, Mark, Step, StepCache, StepId};
 use ptpipe_decoder::ids::{Stream, Thread};
 
 use super::Preparer;
+use super::plan::Piece;
 use crate::frame::{Owner, Share};
 use crate::image::Images;
 
@@ -21,6 +22,8 @@ pub struct Run<S> {
     pub time: Tsc,
     /// It ended no later than this.
     pub until: Tsc,
+    /// The serial number of its block.
+    pub(super) block: u64,
     /// Indices into `table`.
     steps: Vec<u32>,
     /// Each with the number of steps before it.
@@ -37,13 +40,14 @@ pub enum Entry<'a, S> {
 }
 
 impl<S> Run<S> {
-    pub(super) fn new(stream: Stream, share: Share, now: Tsc) -> Self {
+    pub(super) fn new(piece: &Piece, share: Share, now: Tsc) -> Self {
         let thread = if let Owner::Thread(thread) = share.owner { Some(thread) } else { None };
         let (steps, marks, table) = Default::default();
         Self {
-            stream,
+            stream: piece.stream,
+            block: piece.serial,
             thread,
-            time: now.min(share.until).max(share.since),
+            time: share.time_at(now),
             until: share.until,
             steps,
             marks,
@@ -150,6 +154,25 @@ impl<P: Preparer> Taper<P> {
         let run = runs.last_mut().expect("there is one by now");
         run.marks.pop_if(|last| matches!((last, mark), (&mut (at, Mark::Time(_)), Mark::Time(_)) if at == run.steps.len()));
         run.marks.push((run.steps.len(), mark));
+    }
+
+    /// Empties `runs` but for the start of the last, which still decides its place in the order.
+    pub fn discard(runs: &mut Vec<Run<P::Step>>) {
+        runs.drain(..runs.len().saturating_sub(1));
+        runs.iter_mut().for_each(|run| (run.steps, run.marks) = Default::default());
+    }
+
+    /// Appends a step that is not in the cache, and that ends at `now` or later.
+    pub fn append(
+        &mut self,
+        (step, now): (Step<'_>, Tsc),
+        cache: &StepCache,
+        images: &Images,
+        run: &mut Run<P::Step>,
+    ) {
+        run.marks.extend(self.wants_time().then_some((run.steps.len(), Mark::Time(now))));
+        run.steps.push(self.table.len() as u32);
+        self.table.push(self.preparer.prepare(step, cache, images).into());
     }
 
     /// Gives the job's runs their table.

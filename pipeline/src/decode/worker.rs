@@ -2,10 +2,12 @@
 
 use ptpipe_decoder::clock::Tsc;
 use ptpipe_decoder::flow::{
-    self, Counts, Decoder, Gap, GapCause, Mark, Place, Segment, Sink, StepCache, StepId, Tally,
+    self, Counts, Decoder, Gap, GapCause, Mark, Pause, Place, Segment, Sink, Step, StepCache,
+    StepId, Tally,
 };
 use ptpipe_decoder::setup::Setup;
 
+use super::last::without_first;
 use super::ledger::EventKind;
 use super::plan::Job;
 use super::tape::{Run, Taper};
@@ -85,6 +87,7 @@ impl<C: Counter, P: Preparer> Worker<C, P> {
             job,
             outcomes: outcomes.collect(),
             now: vec![Tsc::MIN; job.pieces.len()],
+            skips: job.pieces.iter().map(|piece| piece.trim.skip).collect(),
             collector: &mut self.collector,
         };
         self.decoder.decode_blocks(&blocks.collect::<Vec<_>>(), &mut sink);
@@ -134,6 +137,8 @@ struct JobSink<'a, C, P: Preparer> {
     outcomes: Vec<Vec<Option<Outcome<P::Step>>>>,
     /// The time that each piece has come to.
     now: Vec<Tsc>,
+    /// The instructions of each piece that are still to be left out.
+    skips: Vec<Option<u64>>,
     collector: &'a mut Collector<C, P>,
 }
 
@@ -142,7 +147,50 @@ impl<C: Counter, P: Preparer> JobSink<'_, C, P> {
     fn new_run(job: &Job, now: &[Tsc], place: Place) -> Run<P::Step> {
         let piece = &job.pieces[place.block];
         let share = piece.parts[place.segment].share.expect("a part with an outcome has a share");
-        Run::new(piece.stream, share, now[place.block])
+        Run::new(piece, share, now[place.block])
+    }
+
+    fn is_in_window(&self, place: Place) -> bool {
+        let piece = &self.job.pieces[place.block];
+        piece.trim.window.as_ref().is_none_or(|window| {
+            let share = piece.parts[place.segment].share;
+            share.is_some_and(|share| window.contains(&share.time_at(self.now[place.block])))
+        })
+    }
+
+    /// Leaves out the instructions before the cut of `--last`, and returns the whole steps after it.
+    #[cold]
+    fn skip<'s>(&mut self, place: Place, steps: &'s [StepId], cache: &StepCache) -> &'s [StepId] {
+        let outcome = &mut self.outcomes[place.block][place.segment];
+        let (Some(outcome), Some(skip)) = (outcome, &mut self.skips[place.block]) else {
+            return &[];
+        };
+        let Collector { images, counter, taper, .. } = self.collector;
+        let cut = steps.iter().position(|&id| {
+            skip.checked_sub(cache.step(id).instructions()).map(|left| *skip = left).is_none()
+        });
+        let (passed, rest) = steps.split_at(cut.map_or(steps.len(), |cut| cut + 1));
+        if let Some(taper) = taper {
+            taper.steps(passed, cache, images, &mut outcome.runs, || {
+                Self::new_run(self.job, &self.now, place)
+            });
+            Taper::<P>::discard(&mut outcome.runs);
+        }
+        if let Some(cut) = cut {
+            let whole = cache.step(steps[cut]);
+            let step = Step { spans: &without_first(whole.spans, *skip, cache), ..whole };
+            counter.count(step, 1, cache, images);
+            outcome.tally += Tally {
+                instructions: step.instructions(),
+                hardware_pauses: (step.pause == Some(Pause::Hardware)).into(),
+                software_pauses: (step.pause == Some(Pause::Software)).into(),
+            };
+            if let Some((taper, run)) = taper.as_mut().zip(outcome.runs.last_mut()) {
+                taper.append((step, self.now[place.block]), cache, images, run);
+            }
+            self.skips[place.block] = None;
+        }
+        rest
     }
 }
 
@@ -150,9 +198,15 @@ impl<C: Counter, P: Preparer> Sink for JobSink<'_, C, P> {
     fn wants_time(&self) -> bool {
         let in_order = self.job.pieces.iter().all(|piece| piece.watermark == Tsc::MAX);
         self.collector.taper.as_ref().is_some_and(|taper| taper.wants_time() || !in_order)
+            || self.job.pieces.iter().any(|piece| piece.trim.window.is_some())
     }
 
     fn steps(&mut self, place: Place, steps: &[StepId], cache: &StepCache) {
+        let steps = match self.skips[place.block] {
+            _ if !self.is_in_window(place) => return,
+            Some(_) => self.skip(place, steps, cache),
+            None => steps,
+        };
         let Some(outcome) = &mut self.outcomes[place.block][place.segment] else { return };
         let Collector { images, counts, taper, .. } = self.collector;
         outcome.tally += counts.add(steps, cache);
@@ -166,6 +220,9 @@ impl<C: Counter, P: Preparer> Sink for JobSink<'_, C, P> {
     fn mark(&mut self, place: Place, mark: Mark) {
         if let Mark::Time(time) = mark {
             self.now[place.block] = time;
+        }
+        if self.skips[place.block].is_some() || !self.is_in_window(place) {
+            return;
         }
         let Some(outcome) = &mut self.outcomes[place.block][place.segment] else { return };
         match mark {

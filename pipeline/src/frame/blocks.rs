@@ -27,6 +27,16 @@ impl Blocks {
             Some((block, self.offset.wrapping_add(start as u64), self.bytes.slice(start..*next)))
         })
     }
+
+    /// Drops all but the blocks with these indices.
+    pub(crate) fn keep(&mut self, range: std::ops::Range<usize>) {
+        let len = |blocks: &[Block]| blocks.iter().map(|block| block.len as usize).sum::<usize>();
+        let start = len(&self.blocks[..range.start]);
+        self.blocks.truncate(range.end);
+        self.blocks.drain(..range.start);
+        self.bytes = self.bytes.slice(start..start + len(&self.blocks));
+        self.offset = self.offset.wrapping_add(start as u64);
+    }
 }
 
 /// The bytes from one PSB to the next, a part of those, or bytes that follow no PSB.
@@ -104,6 +114,13 @@ pub struct Share {
     /// It ran no later than this.
     #[n(3)]
     pub until: Tsc,
+}
+
+impl Share {
+    /// The time of its flow when the last timestamp in the trace is `now`.
+    pub fn time_at(&self, now: Tsc) -> Tsc {
+        now.min(self.until).max(self.since)
+    }
 }
 
 /// Who ran a stretch of trace.

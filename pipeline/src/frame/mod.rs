@@ -16,6 +16,7 @@ use ptpipe_decoder::setup::Setup;
 use ptpipe_decoder::sideband::{ImageName, Sideband};
 
 pub use blocks::{Block, BlockKind, Blocks, Edge, Owner, Share};
+pub(crate) use index::Stored;
 pub use index::{Index, IndexEntry};
 pub(crate) use read::Reader;
 pub(crate) use wire::MAGIC;

@@ -48,7 +48,7 @@ impl Iterator for Reader {
     }
 }
 
-fn next_frame(source: &mut Source, stage: Stage) -> Result<Frame> {
+pub(super) fn next_frame(source: &mut Source, stage: Stage) -> Result<Frame> {
     loop {
         let position = source.position();
         let (kind, fields, data) = read_frame(source)?;

@@ -127,7 +127,7 @@ impl Hints {
         !self.elf.is_empty() || !self.raw.is_empty()
     }
 
-    pub(super) fn apply(&self, recording: Recording) -> Result<Recording> {
+    pub(crate) fn apply(&self, recording: Recording) -> Result<Recording> {
         let mut header = recording.header.clone();
         if let Some(symfs) = &self.symfs {
             ensure!(symfs.is_dir(), "--symfs {}: no such directory", symfs.display());

@@ -1,0 +1,151 @@
+//! A recording that is at hand as a whole, so that the trace outside a selection need not be read.
+
+use std::collections::BTreeMap;
+use std::ops::{Range, RangeInclusive};
+use std::path::Path;
+
+use anyhow::Result;
+use bytes::Bytes;
+use ptpipe_decoder::clock::Tsc;
+use ptpipe_decoder::ids::Stream;
+use ptpipe_decoder::psb;
+use rustc_hash::FxHashMap;
+
+use crate::frame::{Block, BlockKind, Frame, Header, Stored};
+use crate::input::{map, map_path};
+use crate::split::edge_at;
+use crate::{Hints, Recording};
+
+/// The frames of a recording, with its trace left where it is until it is needed.
+pub struct Saved {
+    pub(super) header: Header,
+    frames: Vec<Stored>,
+    /// The indices of each stream's frames of trace.
+    tracks: BTreeMap<Stream, Vec<usize>>,
+    /// The part of each track that is left.
+    kept: FxHashMap<Stream, Range<usize>>,
+}
+
+impl Saved {
+    /// Opens what [`Recording::open`] does. What comes through a pipe goes to a temporary file.
+    pub fn open(path: Option<&Path>, hints: &Hints) -> Result<Self> {
+        let file = path.and_then(|path| map_path(path).ok());
+        if let Some(saved) = file.and_then(|file| Self::indexed(&file, hints)) {
+            return saved;
+        }
+        let recording = Recording::open(path, hints)?;
+        if path.is_some_and(|path| path.is_file() || path.is_dir()) {
+            return Ok(Self::collect(recording));
+        }
+        let spill = tempfile::tempfile()?;
+        recording.write(&spill)?;
+        Self::indexed(&map(&spill)?, &Hints::default())
+            .unwrap_or_else(|| Err(anyhow::anyhow!("the temporary copy of the input is damaged")))
+    }
+
+    /// Keeps all the frames of `recording` in memory. Those of a mapped file take next to none.
+    pub fn collect(recording: Recording) -> Self {
+        Self::new(recording.header.clone(), recording.frames().map(Stored::Read).collect())
+    }
+
+    /// `None` unless `file` is frames that end with an index.
+    fn indexed(file: &Bytes, hints: &Hints) -> Option<Result<Self>> {
+        let (header, frames) = Stored::all(file).ok()?;
+        Some(hints.apply(Recording::new(header, [])).map(|told| {
+            let header = told.header.clone();
+            let told = told.frames().filter(|frame| !matches!(frame, Frame::End(_)));
+            Self::new(header, told.map(Stored::Read).chain(frames).collect())
+        }))
+    }
+
+    fn new(header: Header, frames: Vec<Stored>) -> Self {
+        let mut tracks = BTreeMap::<_, Vec<_>>::new();
+        for (index, frame) in frames.iter().enumerate() {
+            frame
+                .trace()
+                .into_iter()
+                .for_each(|(stream, _)| tracks.entry(stream).or_default().push(index));
+        }
+        let kept = tracks.iter().map(|(&stream, track)| (stream, 0..track.len())).collect();
+        Self { header, frames, tracks, kept }
+    }
+
+    pub(super) fn streams(&self) -> impl Iterator<Item = Stream> {
+        self.tracks.keys().copied()
+    }
+
+    /// Drops the trace that lies wholly outside `window`.
+    pub(super) fn keep(&mut self, window: &RangeInclusive<Tsc>) {
+        if *window == (Tsc::MIN..=Tsc::MAX) {
+            return;
+        }
+        for (&stream, track) in &self.tracks {
+            // How many frames begin before `time`. The last of them has the PSB before it.
+            let before = |time: Tsc| {
+                let places: Vec<_> = (0..track.len()).collect();
+                places.partition_point(|&at| {
+                    self.first_time(&track[at..]).is_some_and(|first| first < time)
+                })
+            };
+            let after = before(Tsc(window.end().0.saturating_add(1)));
+            // The block that is open at the end of the window goes on to the next PSB.
+            let closing =
+                track[after..].iter().position(|&index| self.first_time(&[index]).is_some());
+            let end = closing.map_or(track.len(), |closing| after + closing + 1);
+            self.kept.insert(stream, before(*window.start()).saturating_sub(1)..end);
+        }
+    }
+
+    /// The time of the first PSB in these frames.
+    fn first_time(&self, indices: &[usize]) -> Option<Tsc> {
+        let edge = indices.iter().find_map(|&index| match self.frames[index].clone().read() {
+            Frame::Chunk(chunk) => {
+                edge_at(&chunk.bytes[psb::find(&chunk.bytes)?..], &self.header.setup.clock, false)
+            }
+            Frame::Blocks(blocks) => {
+                let is_psb = |block: &&Block| block.kind == BlockKind::Psb;
+                blocks.blocks.iter().find(is_psb).map(|block| block.start)
+            }
+            _ => None,
+        });
+        edge?.time
+    }
+
+    /// What is left of the recording.
+    pub(super) fn recording(&self) -> Recording {
+        self.recording_of(&self.kept)
+    }
+
+    /// At least the last `lens` bytes of what is left of each stream. Also returns the streams that
+    /// this shortens, each with the time from which it can be decoded.
+    pub(super) fn ends(
+        &self,
+        lens: &FxHashMap<Stream, u64>,
+    ) -> (Recording, Vec<(Stream, Option<Tsc>)>) {
+        let (mut kept, mut shortened) = (self.kept.clone(), Vec::new());
+        for (&stream, range) in &mut kept {
+            let (track, mut wanted) = (&self.tracks[&stream], lens[&stream]);
+            let start = range.clone().rfind(|&at| {
+                let len = self.frames[track[at]].trace().map_or(0, |(_, len)| len);
+                wanted = wanted.saturating_sub(len);
+                wanted == 0
+            });
+            if let Some(start) = start.filter(|&start| start > range.start) {
+                range.start = start;
+                shortened.push((stream, self.first_time(&track[range.clone()])));
+            }
+        }
+        (self.recording_of(&kept), shortened)
+    }
+
+    fn recording_of(&self, kept: &FxHashMap<Stream, Range<usize>>) -> Recording {
+        let is_kept = |index: usize, frame: &Stored| {
+            frame.trace().is_none_or(|(stream, _)| {
+                self.tracks[&stream][kept[&stream].clone()].binary_search(&index).is_ok()
+            })
+        };
+        let frames = self.frames.iter().enumerate().filter(|&(index, frame)| is_kept(index, frame));
+        let frames: Vec<_> = frames.map(|(_, frame)| frame.clone()).collect();
+        Recording::new(self.header.clone(), frames.into_iter().map(Stored::read))
+    }
+}
