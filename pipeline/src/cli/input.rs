@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Result, ensure};
 
 use super::UsageError;
+use crate::decode::{Options, Saved, Selected};
 use crate::{Hints, Recording};
 
 #[derive(Debug, clap::Args)]
@@ -18,10 +19,28 @@ pub struct Input {
 }
 
 impl Input {
+    /// `None` for standard input.
+    pub fn path(&self) -> Option<&Path> {
+        self.path.as_deref().filter(|&path| path != Path::new("-"))
+    }
+
     pub fn open(&self) -> Result<Recording> {
-        let path = self.path.as_deref().filter(|&path| path != Path::new("-"));
+        Recording::open(self.source()?, &self.hints)
+    }
+
+    /// Opens the part that `options` select. It seeks to that in a file.
+    pub fn select(&self, options: &Options) -> Result<Selected> {
+        if options.last.is_some()
+            || options.time.is_some() && self.path().is_some_and(Path::is_file)
+        {
+            return Saved::open(self.source()?, &self.hints)?.select(options);
+        }
+        self.open()?.select(options)
+    }
+
+    fn source(&self) -> Result<Option<&Path>> {
         let usage = "no input: name a recording, or pipe one in (see --help)";
-        ensure!(path.is_some() || !std::io::stdin().is_terminal(), UsageError(usage.into()));
-        Recording::open(path, &self.hints)
+        ensure!(self.path().is_some() || !std::io::stdin().is_terminal(), UsageError(usage.into()));
+        Ok(self.path())
     }
 }

@@ -3,8 +3,10 @@
 mod convert;
 mod decode;
 mod dump;
+mod formats;
 mod input;
 mod output;
+mod progress;
 #[cfg(all(target_os = "linux", target_arch = "x86_64"))]
 mod record;
 mod stage;

@@ -4,6 +4,7 @@ use ptpipe_decoder::code::Origin;
 use ptpipe_decoder::flow::{Gap, GapCause};
 use ptpipe_decoder::ids::{Stream, Thread};
 
+use super::locate::Locator;
 use super::table::counted;
 use crate::image::Images;
 use crate::text::printable;
@@ -72,14 +73,28 @@ pub fn explain(cause: GapCause, images: &Images) -> Explanation {
     Explanation { key, what, cure }
 }
 
+/// An address at which the flow was lost, with its function if only that one's bytes are missing.
+pub fn address_text(cause: GapCause, address: u64, images: &Images) -> String {
+    let GapCause::MissingCode(origin) = cause else { return format!("{address:#x}") };
+    match Locator::default().at(origin, images).and_then(|loaded| loaded.symbol(address)) {
+        Some((name, _)) => format!("{address:#x} in {name}"),
+        None => format!("{address:#x}"),
+    }
+}
+
+/// Where a gap began, as the end of a sentence. Empty if that is unknown.
+pub fn origin_text(gap: &Gap, images: &Images) -> String {
+    let text = |address| format!(", from address {}", address_text(gap.cause, address, images));
+    gap.address.map(text).unwrap_or_default()
+}
+
 /// One gap as a line of text.
 pub fn describe(gap: &Gap, stream: Stream, thread: Option<Thread>, images: &Images) -> String {
     let owner = match (stream, thread) {
         (Stream::Cpu(cpu), Some(thread)) => format!("thread {} on CPU {cpu}", thread.tid),
         _ => stream.to_string(),
     };
-    let address =
-        gap.address.map(|address| format!(", from address {address:#x}")).unwrap_or_default();
+    let address = origin_text(gap, images);
     let (verb, what) =
         (if gap.open_start { "gap goes on" } else { "gap" }, explain(gap.cause, images).what);
     let line = format!(

@@ -5,6 +5,7 @@ use std::io::{BufWriter, Write};
 use anyhow::Result;
 use ptpipe_decoder::flow::{Mark, Step, StepCache};
 
+use super::BUFFER_LEN;
 use super::gaps::describe;
 use crate::decode::{Entry, Ledger, OrderedReport, Preparer, Run};
 use crate::image::Images;
@@ -18,7 +19,7 @@ pub struct Ips<W: Write, G> {
 impl<W: Write, G: Write> Ips<W, G> {
     /// `out` needs no buffer.
     pub fn new(out: W, gaps: G) -> Self {
-        Self { out: BufWriter::with_capacity(256 << 10, out), gaps }
+        Self { out: BufWriter::with_capacity(BUFFER_LEN, out), gaps }
     }
 }
 

@@ -1,13 +1,43 @@
-//! Reports: what `pt-decode --format` chooses among.
+//! Reports: what `pt-decode --format` chooses among. docs/reports.md is their manual.
 
+mod axis;
+mod bolt;
+mod branches;
+mod calls;
+mod folded;
 mod gaps;
+mod hits;
+mod inclusive;
+mod insns;
 mod ips;
+mod latency;
+mod lcov;
+mod listing;
+mod locate;
+mod marks;
+pub mod perfetto;
 mod profile;
+pub mod stacks;
+mod style;
 mod summary;
 mod summary_json;
 mod table;
 
+pub use axis::{Axis, Length, Moment};
+pub use bolt::write_bolt;
+pub use calls::CallTree;
+pub use folded::{Folded, Rendering};
+pub use hits::Hits;
+pub use inclusive::InclusiveProfile;
 pub use ips::Ips;
-pub use profile::{FunctionCount, Profile};
+pub use latency::Latency;
+pub use lcov::Coverage;
+pub use listing::{Listed, Listing};
+pub use marks::Marker;
+pub use profile::{FunctionCount, Grouping, Profile, View, write_line_profile};
+pub use style::Style;
 pub use summary::write_summary;
 pub use summary_json::write_summary_json;
+
+/// The output buffer of a report that streams.
+const BUFFER_LEN: usize = 256 << 10;

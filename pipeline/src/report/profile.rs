@@ -1,23 +1,88 @@
-//! `profile`: the exact number of instructions that ran in each function.
+//! `profile`: the exact number of instructions that ran in each function, line or module.
 
 use std::cmp::Reverse;
 use std::io::{self, Write};
-use std::sync::Arc;
 
-use ptpipe_decoder::code::{Image as _, ImageId, Origin};
-use ptpipe_decoder::flow::{Step, StepCache};
+use anyhow::Result;
+use ptpipe_decoder::code::{Image as _, ImageId};
+use ptpipe_decoder::flow::{Step, StepCache, Transfer};
 use rustc_hash::FxHashMap;
 use serde::Serialize;
+use serde_json::json;
 
+use super::hits::Hits;
+use super::locate::{Locator, function_name, is_named, line_name};
+use super::style::{Style, write_json};
 use super::table::{Table, number, percent};
 use crate::decode::Counter;
-use crate::image::{FunctionId, Image, Images};
+use crate::image::{FunctionId, Images};
+use crate::text::file_name;
 
-/// Instructions by function.
+/// What a profile has a row for.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum)]
+pub enum Grouping {
+    /// Each function
+    #[default]
+    Function,
+    /// Each source line
+    Line,
+    /// Each program or library
+    Module,
+}
+
+impl Grouping {
+    /// What JSON calls the rows.
+    pub(super) fn key(self) -> &'static str {
+        match self {
+            Self::Function => "functions",
+            Self::Line => "lines",
+            Self::Module => "modules",
+        }
+    }
+
+    /// The last columns of a table.
+    pub(super) fn titles(self) -> &'static [&'static str] {
+        match self {
+            Self::Function => &["MODULE", "FUNCTION"],
+            Self::Line => &["MODULE", "LINE"],
+            Self::Module => &["MODULE"],
+        }
+    }
+}
+
+/// How a report of totals is shown.
+#[derive(Clone, Debug, Default)]
+pub struct View {
+    /// Its rows.
+    pub by: Grouping,
+    /// Only this function.
+    pub function: Option<String>,
+    /// Its look.
+    pub style: Style,
+}
+
+impl View {
+    pub(super) fn shows(&self, name: &str) -> bool {
+        self.function.as_ref().is_none_or(|wanted| is_named(name, wanted))
+    }
+
+    /// An error if a function was asked for and not found.
+    pub fn ensure_found(&self, found: bool) -> Result<()> {
+        match &self.function {
+            Some(wanted) if !found => anyhow::bail!(
+                "no function named {wanted} ran; --format profile lists those that did"
+            ),
+            _ => Ok(()),
+        }
+    }
+}
+
+/// Instructions and calls by function.
 #[derive(Debug, Default)]
 pub struct Profile {
-    counts: FxHashMap<(ImageId, Option<FunctionId>), u64>,
-    last_image: Option<Arc<Image>>,
+    /// The instructions, and the runs of the first of them less the branches back to it.
+    counts: FxHashMap<(ImageId, Option<FunctionId>), (u64, i64)>,
+    locator: Locator,
 }
 
 /// One function's share of a profile.
@@ -29,34 +94,34 @@ pub struct FunctionCount {
     pub module: String,
     /// The instructions that ran in it, not counting its callees.
     pub instructions: u64,
+    /// How often it was entered, by a call or a tail call. Lines and modules have no such count.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub calls: Option<u64>,
 }
 
 impl Counter for Profile {
     fn count(&mut self, step: Step<'_>, times: u64, cache: &StepCache, images: &Images) {
         for span in step.spans.iter().filter(|span| span.instructions > 0) {
-            let Origin::Image { image: id, bias } = cache.origin(span) else { continue };
-            self.last_image =
-                self.last_image.take().filter(|image| image.id() == id).or_else(|| images.get(id));
-            let Some(image) = &self.last_image else { continue };
-            let mut add = |function, instructions: u64| {
-                *self.counts.entry((id, function)).or_default() += instructions * times
-            };
-            let (function, end) = image.symbols().function_at(span.start.wrapping_sub(bias));
-            if span.last().wrapping_sub(bias) < end {
-                add(function, span.instructions.into());
-            } else {
-                cache.addresses(span).for_each(|address| {
-                    add(image.symbols().function_at(address.wrapping_sub(bias)).0, 1)
-                });
-            }
+            let Some(loaded) = self.locator.at(cache.origin(span), images) else { continue };
+            let is_call = matches!(span.transfer, Transfer::Call | Transfer::IndirectCall);
+            let jumps_to = span.target().filter(|_| !is_call).map(|target| loaded.offset(target));
+            loaded.each_function(span, cache, |function, address, count| {
+                let (instructions, calls) =
+                    self.counts.entry((loaded.image.id(), function)).or_default();
+                *instructions += count * times;
+                let Some(entry) = function.map(FunctionId::start) else { return };
+                *calls += times as i64
+                    * (i64::from(entry == loaded.offset(address))
+                        - i64::from(jumps_to == Some(entry)));
+            });
         }
     }
 
     fn merge(&mut self, other: Self) {
-        other
-            .counts
-            .into_iter()
-            .for_each(|(key, count)| *self.counts.entry(key).or_default() += count);
+        for (key, (instructions, calls)) in other.counts {
+            let own = self.counts.entry(key).or_default();
+            *own = (own.0 + instructions, own.1 + calls);
+        }
     }
 }
 
@@ -64,58 +129,98 @@ impl Profile {
     /// The functions that ran, hottest first.
     pub fn functions(&self, images: &Images) -> Vec<FunctionCount> {
         // Generated code has many images under one path, and nothing to tell them apart by.
-        let mut merged = FxHashMap::<_, u64>::default();
-        for (&(id, function), &count) in &self.counts {
-            let Some(image) = images.get(id) else { continue };
-            let name = function
-                .map_or_else(|| "[unknown]".into(), |function| image.symbols().name(function));
-            *merged.entry((name, image.path(), function)).or_default() += count;
-        }
-        let mut rows: Vec<_> =
-            merged.into_iter().map(|(key, count)| (Reverse(count), key)).collect();
-        rows.sort_unstable();
-        rows.into_iter()
-            .map(|(Reverse(instructions), (name, module, _))| FunctionCount {
-                name,
-                module,
-                instructions,
-            })
-            .collect()
+        ranked(self.counts.iter().filter_map(|(&(id, function), &(instructions, calls))| {
+            let image = images.get(id)?;
+            let key = (function_name(&image, function), image.path(), function);
+            Some((key, instructions, function.map(|_| calls.max(0) as u64)))
+        }))
     }
 
-    /// Writes every function as a table.
-    pub fn write(&self, images: &Images, out: &mut impl Write) -> io::Result<()> {
-        write_table(&self.functions(images), usize::MAX, "", out)
-    }
-
-    /// Writes every function as one JSON object.
-    pub fn write_json(&self, images: &Images, out: &mut impl Write) -> io::Result<()> {
-        #[derive(Serialize)]
-        struct Report {
-            instructions: u64,
-            functions: Vec<FunctionCount>,
+    /// Writes the functions or the modules.
+    pub fn write(&self, images: &Images, view: &View, out: &mut impl Write) -> Result<()> {
+        let mut rows = self.functions(images);
+        let total = rows.iter().map(|row| row.instructions).sum();
+        rows.retain(|row| view.shows(&row.name));
+        if view.by == Grouping::Module {
+            rows = ranked(
+                rows.into_iter()
+                    .map(|row| ((row.module.clone(), row.module, None), row.instructions, None)),
+            );
         }
-        serde_json::to_writer_pretty(
-            &mut *out,
-            &Report { instructions: self.counts.values().sum(), functions: self.functions(images) },
-        )?;
-        writeln!(out)
+        write(&rows, total, view, out)
     }
 }
 
-/// Writes the first `limit` functions.
+/// Writes the source lines that ran.
+pub fn write_line_profile(
+    hits: &Hits,
+    images: &Images,
+    view: &View,
+    out: &mut impl Write,
+) -> Result<()> {
+    let (mut lines, mut total) = (Vec::new(), 0);
+    for module in hits.modules(images, None)? {
+        let image = &module.image;
+        for (offset, times) in module.instructions() {
+            total += times;
+            if view.function.is_none()
+                || view.shows(&function_name(image, image.symbols().function_at(offset).0))
+            {
+                lines.push(((line_name(image, offset), image.path(), None), times, None));
+            }
+        }
+    }
+    write(&ranked(lines.into_iter()), total, view, out)
+}
+
+/// A name, a module, and what else keeps a row apart.
+type Key = (String, String, Option<FunctionId>);
+
+/// Adds up the instructions and the calls of each key, and puts the hottest first.
+fn ranked(counts: impl Iterator<Item = (Key, u64, Option<u64>)>) -> Vec<FunctionCount> {
+    let mut merged = FxHashMap::<_, (u64, Option<u64>)>::default();
+    for (key, instructions, calls) in counts {
+        let own = merged.entry(key).or_default();
+        *own = (own.0 + instructions, calls.map(|calls| calls + own.1.unwrap_or(0)));
+    }
+    let mut rows: Vec<_> = merged
+        .into_iter()
+        .map(|(key, (instructions, calls))| (Reverse(instructions), key, calls))
+        .collect();
+    rows.sort_unstable();
+    let rows = rows.into_iter();
+    rows.map(|(Reverse(instructions), (name, module, _), calls)| FunctionCount {
+        name,
+        module,
+        instructions,
+        calls,
+    })
+    .collect()
+}
+
+fn write(rows: &[FunctionCount], total: u64, view: &View, out: &mut impl Write) -> Result<()> {
+    view.ensure_found(!rows.is_empty())?;
+    Ok(match view.style {
+        Style::Json => write_json(&json!({"instructions": total, view.by.key(): rows}), out),
+        _ => write_table(rows, total, view, "", out),
+    }?)
+}
+
 pub(super) fn write_table(
-    functions: &[FunctionCount],
-    limit: usize,
+    rows: &[FunctionCount],
+    total: u64,
+    view: &View,
     indent: &str,
     out: &mut impl Write,
 ) -> io::Result<()> {
-    let total = functions.iter().map(|function| function.instructions).sum();
-    let shown = &functions[..limit.min(functions.len())];
-    let mut table = Table::new(&[">INSTRUCTIONS", ">SHARE", "MODULE", "FUNCTION"]);
-    for FunctionCount { name, module, instructions } in shown {
-        let file = module.rsplit('/').next().unwrap_or(module);
-        table.row([&number(*instructions), &percent(*instructions, total), file, name]);
+    let calls: &[_] = if view.by == Grouping::Function { &[">CALLS"] } else { &[] };
+    let titles = [&[">INSTRUCTIONS", ">SHARE"], calls, view.by.titles()].concat();
+    let mut table = Table::new(&titles);
+    for row in rows {
+        let counts = [number(row.instructions), percent(row.instructions, total)];
+        let calls = calls.iter().map(|_| row.calls.map_or("-".into(), number));
+        let module = (view.by != Grouping::Module).then(|| file_name(&row.module).into());
+        table.row(counts.into_iter().chain(calls).chain(module).chain([row.name.clone()]));
     }
-    table.write(indent, out)
+    table.write(indent, view.style, out)
 }

@@ -7,8 +7,9 @@ use ptpipe_decoder::flow::GapCause;
 use ptpipe_decoder::ids::{Stream, Thread};
 use ptpipe_decoder::setup::Producer;
 
-use super::gaps::explain;
-use super::profile::{self, Profile};
+use super::gaps::{address_text, explain};
+use super::profile::{self, Profile, View};
+use super::style::{Ink, Style};
 use super::table::{Table, counted, number, percent, size};
 use crate::decode::{Account, EventKind, Ledger};
 use crate::text::printable;
@@ -17,7 +18,12 @@ const HOTTEST: usize = 10;
 const INDENT: &str = "  ";
 
 /// Writes the summary as text.
-pub fn write_summary(ledger: &Ledger, profile: &Profile, out: &mut impl Write) -> io::Result<()> {
+pub fn write_summary(
+    ledger: &Ledger,
+    profile: &Profile,
+    style: Style,
+    out: &mut impl Write,
+) -> io::Result<()> {
     let (total, threads) = (ledger.total(), ledger.threads().collect::<Vec<_>>());
     let gaps =
         if total.gaps.is_empty() { "no gaps".into() } else { counted(total.gap_count(), "gap") };
@@ -25,19 +31,21 @@ pub fn write_summary(ledger: &Ledger, profile: &Profile, out: &mut impl Write) -
         (counted(total.tally.instructions, "instruction"), counted(threads.len() as u64, "thread"));
     writeln!(out, "{instructions} in {in_threads}, with {gaps}")?;
 
-    writeln!(out, "\nRecording")?;
-    overall(ledger).write(INDENT, out)?;
+    writeln!(out, "\n{}", style.paint(Ink::Title, "Recording"))?;
+    overall(ledger).write(INDENT, style, out)?;
     if !threads.is_empty() {
-        writeln!(out, "\nThreads")?;
-        flow(&threads, total.tally.instructions).write(INDENT, out)?;
-        writeln!(out, "\nEvents")?;
-        write_events(&threads, &total, out)?;
+        writeln!(out, "\n{}", style.paint(Ink::Title, "Threads"))?;
+        flow(&threads, total.tally.instructions).write(INDENT, style, out)?;
+        writeln!(out, "\n{}", style.paint(Ink::Title, "Events"))?;
+        write_events(&threads, &total, style, out)?;
     }
-    write_gaps(ledger, &threads, out)?;
+    write_gaps(ledger, &threads, style, out)?;
     let functions = profile.functions(&ledger.images);
     if !functions.is_empty() {
-        writeln!(out, "\nHottest functions")?;
-        profile::write_table(&functions, HOTTEST, INDENT, out)?;
+        writeln!(out, "\n{}", style.paint(Ink::Title, "Hottest functions"))?;
+        let (hottest, view) =
+            (&functions[..HOTTEST.min(functions.len())], View { style, ..View::default() });
+        profile::write_table(hottest, total.tally.instructions, &view, INDENT, out)?;
         if let Some(rest @ 1..) = functions.len().checked_sub(HOTTEST) {
             writeln!(
                 out,
@@ -150,6 +158,7 @@ fn flow(threads: &[(Thread, &Account)], total: u64) -> Table<'static> {
 fn write_events(
     threads: &[(Thread, &Account)],
     total: &Account,
+    style: Style,
     out: &mut impl Write,
 ) -> io::Result<()> {
     let kinds = || EventKind::ALL.into_iter().filter(|&kind| total.events[kind as usize] > 0);
@@ -176,7 +185,7 @@ fn write_events(
         let counts = counts.into_iter().chain(kinds().map(|kind| account.events[kind as usize]));
         table.row([thread.tid.to_string()].into_iter().chain(counts.map(number)));
     }
-    table.write(INDENT, out)
+    table.write(INDENT, style, out)
 }
 
 pub(super) fn overflows(account: &Account) -> u64 {
@@ -186,6 +195,7 @@ pub(super) fn overflows(account: &Account) -> u64 {
 fn write_gaps(
     ledger: &Ledger,
     threads: &[(Thread, &Account)],
+    style: Style,
     out: &mut impl Write,
 ) -> io::Result<()> {
     let mut table = Table::new(&[">TID", ">GAPS", ">BYTES", ">LOWEST ADDRESS", "CAUSE"]);
@@ -194,7 +204,9 @@ fn write_gaps(
     for (tid, account) in owners.chain([("?".into(), &ledger.ownerless)]) {
         for (&cause, group) in &account.gaps {
             let explanation = explain(cause, &ledger.images);
-            let address = group.address.map_or("-".into(), |address| format!("{address:#x}"));
+            let address = group
+                .address
+                .map_or("-".into(), |address| address_text(cause, address, &ledger.images));
             table.row([
                 &tid,
                 &number(group.count),
@@ -208,8 +220,8 @@ fn write_gaps(
     if cures.is_empty() {
         return Ok(());
     }
-    writeln!(out, "\nGaps")?;
-    table.write(INDENT, out)?;
+    writeln!(out, "\n{}", style.paint(Ink::Gap, "Gaps"))?;
+    table.write(INDENT, style, out)?;
     writeln!(out)?;
     cures.iter().try_for_each(|(cause, cure)| writeln!(out, "{INDENT}For {cause}: {cure}."))?;
     unusable_files(ledger)

@@ -8,6 +8,7 @@ use serde_json::{Value, json};
 
 use super::gaps::explain;
 use super::profile::Profile;
+use super::style::write_json;
 use super::summary::{overflows, unusable_files};
 use crate::decode::{Account, EventKind, Ledger, ListedGap};
 
@@ -56,8 +57,7 @@ pub fn write_summary_json(
         "first_gaps": ledger.gaps.iter().map(|gap| listed(gap, ledger)).collect::<Value>(),
         "unusable_files": unusable_files(ledger),
     });
-    serde_json::to_writer_pretty(&mut *out, &summary)?;
-    writeln!(out)
+    write_json(&summary, out)
 }
 
 fn events(account: &Account) -> Value {

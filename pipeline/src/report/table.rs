@@ -6,6 +6,7 @@ use std::io::{self, Write};
 use comfy_table::{CellAlignment, presets};
 use thousands::Separable;
 
+use super::style::{Ink, Style};
 use crate::text::printable;
 
 /// Rows under a heading. A title that starts with `>` marks a column of numbers.
@@ -19,7 +20,7 @@ impl<'a> Table<'a> {
     pub fn new(titles: &'a [&'a str]) -> Self {
         let mut table = comfy_table::Table::new();
         table.load_preset(presets::NOTHING);
-        let heading = titles.iter().map(|title| title.trim_start_matches('>'));
+        let heading = titles.iter().map(|title| printable(title.trim_start_matches('>')));
         if heading.clone().any(|title| !title.is_empty()) {
             table.add_row(heading);
         }
@@ -30,7 +31,7 @@ impl<'a> Table<'a> {
         self.table.add_row(cells.into_iter().map(|cell| printable(cell.as_ref()).into_owned()));
     }
 
-    pub fn write(mut self, indent: &str, out: &mut impl Write) -> io::Result<()> {
+    pub fn write(mut self, indent: &str, style: Style, out: &mut impl Write) -> io::Result<()> {
         for (column, title) in self.table.column_iter_mut().zip(self.titles) {
             column.set_padding((0, 2));
             column.set_cell_alignment(if title.starts_with('>') {
@@ -39,7 +40,13 @@ impl<'a> Table<'a> {
                 CellAlignment::Left
             });
         }
-        self.table.lines().try_for_each(|line| writeln!(out, "{indent}{}", line.trim_end()))
+        let mut lines = self.table.lines();
+        if self.titles.iter().any(|title| !title.is_empty())
+            && let Some(heading) = lines.next()
+        {
+            writeln!(out, "{indent}{}", style.paint(Ink::Heading, heading.trim_end()))?;
+        }
+        lines.try_for_each(|line| writeln!(out, "{indent}{}", line.trim_end()))
     }
 }
 

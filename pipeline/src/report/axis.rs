@@ -1,0 +1,179 @@
+//! What reports measure along: time, or instructions where there is no time worth having.
+
+use std::str::FromStr;
+
+use anyhow::{Context, Result};
+use ptpipe_decoder::clock::{Nanos, Tsc, TscConversion};
+use ptpipe_decoder::setup::{Producer, Setup};
+
+use crate::decode::{Run, clock};
+
+/// What positions and durations are measured in.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Axis {
+    /// Nanoseconds on perf's clock.
+    Time(TscConversion),
+    /// The instructions that the thread has run.
+    Instructions,
+}
+
+/// A point in a thread's flow, or the distance between two.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Moment {
+    /// The thread's instructions.
+    pub instructions: u64,
+    /// Nanoseconds. Zero unless the axis is time.
+    pub nanos: u64,
+}
+
+impl std::ops::Sub for Moment {
+    type Output = Self;
+
+    fn sub(self, other: Self) -> Self {
+        Self {
+            instructions: self.instructions - other.instructions,
+            nanos: self.nanos - other.nanos,
+        }
+    }
+}
+
+impl std::ops::AddAssign for Moment {
+    fn add_assign(&mut self, other: Self) {
+        self.instructions += other.instructions;
+        // Many threads of a damaged trace can each claim centuries.
+        self.nanos = self.nanos.saturating_add(other.nanos);
+    }
+}
+
+impl Axis {
+    /// Time, if the recording has it undistorted. Else, why not.
+    pub fn time_of(setup: &Setup) -> Result<Self, &'static str> {
+        match clock(setup) {
+            None => Err("the recording has no timing"),
+            Some(_) if setup.producer == Producer::Software => {
+                Err("the software recorder distorts times")
+            }
+            Some(conversion) => Ok(Self::Time(conversion)),
+        }
+    }
+
+    /// Whether it is time.
+    pub fn is_time(self) -> bool {
+        self != Self::Instructions
+    }
+
+    /// Where `moment` lies on it.
+    pub fn of(self, moment: Moment) -> u64 {
+        if self.is_time() { moment.nanos } else { moment.instructions }
+    }
+
+    /// What JSON calls its unit.
+    pub(super) fn unit(self) -> &'static str {
+        if self.is_time() { "ns" } else { "instructions" }
+    }
+
+    /// Appends a position, right-aligned: seconds as `perf script --ns` has them, or a count.
+    pub(super) fn push_position(self, position: u64, line: &mut Vec<u8>) {
+        push_decimal(line, position, if self.is_time() { 9 } else { 0 }, POSITION_WIDTH);
+    }
+
+    /// A position as text.
+    pub(super) fn position(self, position: u64) -> String {
+        if self.is_time() { Nanos(position).to_string() } else { position.to_string() }
+    }
+
+    /// A duration, with three decimals of the unit that suits it.
+    pub(super) fn duration(self, length: u64) -> String {
+        let mut text = Vec::new();
+        self.push_duration(length, 0, &mut text);
+        String::from_utf8_lossy(&text).into()
+    }
+
+    /// Appends a duration, right-aligned in `width` columns.
+    pub(super) fn push_duration(self, length: u64, width: usize, line: &mut Vec<u8>) {
+        let (value, decimals, unit) = match length {
+            _ if !self.is_time() => (length, 0, ""),
+            ..1_000 => (length, 0, " ns"),
+            1_000..1_000_000 => (length, 3, " us"),
+            1_000_000..1_000_000_000 => (length / 1_000, 3, " ms"),
+            _ => (length / 1_000_000, 3, " s"),
+        };
+        push_decimal(line, value, decimals, width.saturating_sub(unit.len()));
+        line.extend_from_slice(unit.as_bytes());
+    }
+}
+
+pub(super) const POSITION_WIDTH: usize = 15;
+
+/// Appends `value / 10^decimals`, right-aligned. `write!` would take most of a listing's time.
+pub(super) fn push_decimal(line: &mut Vec<u8>, value: u64, decimals: usize, width: usize) {
+    let mut buffer = itoa::Buffer::new();
+    let digits = buffer.format(value).as_bytes();
+    let (whole, fraction) = digits.split_at(digits.len().saturating_sub(decimals));
+    let whole = if whole.is_empty() { b"0" } else { whole };
+    let len = whole.len() + decimals + usize::from(decimals > 0);
+    line.resize(line.len() + width.saturating_sub(len), b' ');
+    line.extend_from_slice(whole);
+    if decimals > 0 {
+        line.push(b'.');
+        line.resize(line.len() + decimals - fraction.len(), b'0');
+        line.extend_from_slice(fraction);
+    }
+}
+
+/// A least length of a call.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Length {
+    /// In time.
+    Nanos(u64),
+    /// In instructions, with those of its callees.
+    Instructions(u64),
+}
+
+impl FromStr for Length {
+    type Err = anyhow::Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        let units = [("ns", 1.0), ("us", 1e3), ("µs", 1e3), ("ms", 1e6), ("s", 1e9)];
+        let length = match units
+            .iter()
+            .find_map(|(unit, scale)| Some((text.strip_suffix(unit)?, scale)))
+        {
+            Some((number, scale)) => (number.parse::<f64>().ok().filter(|&number| number >= 0.0))
+                .map(|number| Self::Nanos((number * scale).round() as u64)),
+            None => text.parse().ok().map(Self::Instructions),
+        };
+        length
+            .context("expected a time such as 500ns, 1.5us, 2ms or 1s, or a number of instructions")
+    }
+}
+
+/// Where one thread stands. Its time never goes back.
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct ThreadClock {
+    pub now: Moment,
+    /// The last timestamp. It only counts once flow follows: the clock also ticks while others run.
+    stamp: Option<Tsc>,
+    bounds: (Tsc, Tsc),
+}
+
+impl ThreadClock {
+    pub fn begin<S>(&mut self, run: &Run<S>) {
+        (self.stamp, self.bounds) = (Some(run.time), (run.time, run.until));
+    }
+
+    pub fn stamp(&mut self, time: Tsc) {
+        self.stamp = Some(time.min(self.bounds.1).max(self.bounds.0));
+    }
+
+    /// Moves to the last timestamp, and returns whether there was a new one.
+    #[inline]
+    pub fn catch_up(&mut self, axis: Axis) -> bool {
+        let (Some(stamp), Axis::Time(conversion)) = (self.stamp.take(), axis) else { return false };
+        // Flow before the first timestamp has no time, and zero would wrap round.
+        if stamp != Tsc::MIN {
+            self.now.nanos = self.now.nanos.max(conversion.to_nanos(stamp).0);
+        }
+        true
+    }
+}

@@ -1,0 +1,200 @@
+//! `calls`: the call tree, written as it unfolds.
+
+use std::io::{BufWriter, Write};
+
+use anyhow::Result;
+use ptpipe_decoder::ids::Thread;
+use serde_json::json;
+
+use super::BUFFER_LEN;
+use super::axis::{Axis, Moment, POSITION_WIDTH, push_decimal};
+use super::marks::Marker;
+use super::stacks::{ByFunction, Call, End, Functions, Observer, Start};
+use super::style::{Ink, Style, json_members};
+use crate::decode::Ledger;
+
+const TID_WIDTH: usize = 7;
+const DURATION_WIDTH: usize = 12;
+const COUNT_WIDTH: usize = 14;
+/// Deeper calls show their depth as a number, so that lines stay short.
+const MAX_INDENT: u32 = 64;
+
+/// Writes a line for a call without callees, and one for each end of any other. As JSON, it writes
+/// one for each call when that ends.
+pub struct CallTree<W: Write> {
+    out: BufWriter<W>,
+    axis: Axis,
+    style: Style,
+    names: ByFunction<Box<[u8]>>,
+    line: Vec<u8>,
+}
+
+/// What [`CallTree`] keeps for each thread.
+pub struct Branch {
+    prefix: String,
+    /// The innermost call, while it may yet turn out to have no callees.
+    leaf: Option<Call>,
+    depth: u32,
+}
+
+impl<W: Write> CallTree<W> {
+    /// `out` needs no buffer.
+    pub fn new(axis: Axis, style: Style, out: W) -> Result<Self> {
+        let mut out = BufWriter::with_capacity(BUFFER_LEN, out);
+        if style != Style::Json {
+            let (position, duration) = match axis.is_time() {
+                true => ("TIME", format!("{:>DURATION_WIDTH$}", "DURATION")),
+                false => ("INSTRUCTION", String::new()),
+            };
+            let heading = format!(
+                "{:>TID_WIDTH$} {position:>POSITION_WIDTH$}{duration}{:>COUNT_WIDTH$}  CALL",
+                "TID", "INSTRUCTIONS"
+            );
+            writeln!(out, "{}", style.paint(Ink::Heading, &heading))?;
+        }
+        Ok(Self { out, axis, style, names: ByFunction::default(), line: Vec::new() })
+    }
+
+    /// Starts a line of text with its columns and its indentation.
+    fn columns(&mut self, branch: &Branch, at: Moment, length: Option<Moment>, depth: u32) {
+        let (line, axis) = (&mut self.line, self.axis);
+        line.extend_from_slice(branch.prefix.as_bytes());
+        axis.push_position(axis.of(at), line);
+        let end = line.len() + COUNT_WIDTH + if axis.is_time() { DURATION_WIDTH } else { 0 };
+        if let Some(length) = length {
+            if axis.is_time() {
+                axis.push_duration(length.nanos, DURATION_WIDTH, line);
+            }
+            push_decimal(line, length.instructions, 0, COUNT_WIDTH);
+        }
+        line.resize(line.len().max(end) + 2 + 2 * depth.min(MAX_INDENT) as usize, b' ');
+        if depth > MAX_INDENT {
+            line.push(b'<');
+            push_decimal(line, depth.into(), 0, 0);
+            line.extend_from_slice(b"> ");
+        }
+    }
+
+    /// Its text was made when it entered.
+    fn name(&mut self, call: &Call) {
+        self.line.extend_from_slice(self.names.entry(call.function, Box::default));
+    }
+
+    fn aside(&mut self, label: Option<&str>) {
+        if let Some(label) = label {
+            self.line.extend(self.style.paint(Ink::Aside, &format!(" [{label}]")).bytes());
+        }
+    }
+
+    fn member(&mut self, key: &str, value: u64) {
+        self.line.extend_from_slice(key.as_bytes());
+        push_decimal(&mut self.line, value, 0, 0);
+    }
+
+    fn send(&mut self, ending: &[u8]) -> Result<()> {
+        self.line.extend_from_slice(ending);
+        self.out.write_all(&self.line)?;
+        self.line.clear();
+        Ok(())
+    }
+
+    /// Writes the opening line of a call that has turned out to have something in it.
+    fn open(&mut self, branch: &mut Branch) -> Result<()> {
+        let Some(call) = branch.leaf.take() else { return Ok(()) };
+        self.columns(branch, call.since, None, call.depth);
+        self.name(&call);
+        self.aside(start_label(&call));
+        self.send(b" {\n")
+    }
+}
+
+fn start_label(call: &Call) -> Option<&'static str> {
+    (call.start != Start::Call).then(|| call.start.label())
+}
+
+impl<W: Write> Observer for CallTree<W> {
+    type Thread = Branch;
+
+    fn thread(&mut self, thread: Option<Thread>) -> Result<Branch> {
+        let (pid, tid) = thread.map(|thread| (thread.pid.0, thread.tid.0)).unzip();
+        let prefix = match self.style {
+            Style::Json => format!(
+                "{{{},",
+                json_members(&json!({"pid": pid, "tid": tid, "unit": self.axis.unit()}))
+            ),
+            _ => format!("{:>TID_WIDTH$} ", tid.map_or("?".into(), |tid| tid.to_string())),
+        };
+        Ok(Branch { prefix, leaf: None, depth: 0 })
+    }
+
+    fn enter(&mut self, branch: &mut Branch, call: &Call, functions: &Functions) -> Result<()> {
+        let style = self.style;
+        self.names.entry(call.function, || {
+            let function = &functions[call.function];
+            let text = match style {
+                Style::Json => {
+                    json_members(&json!({"function": function.name, "module": function.module}))
+                }
+                _ => style.paint(Ink::Function, &function.name),
+            };
+            text.into_bytes().into()
+        });
+        if style != Style::Json {
+            self.open(branch)?;
+            (branch.leaf, branch.depth) = (Some(*call), call.depth + 1);
+        }
+        Ok(())
+    }
+
+    fn leave(
+        &mut self,
+        branch: &mut Branch,
+        call: &Call,
+        (at, end): (Moment, End),
+        _: &Functions,
+    ) -> Result<()> {
+        let length = at - call.since;
+        if self.style == Style::Json {
+            self.line.extend_from_slice(branch.prefix.as_bytes());
+            self.name(call);
+            self.member(r#","depth":"#, call.depth.into());
+            self.member(r#","start":"#, self.axis.of(call.since));
+            self.member(r#","duration":"#, self.axis.of(length));
+            self.member(r#","instructions":"#, length.instructions);
+            self.member(r#","self_instructions":"#, (length - call.callees).instructions);
+            for text in [r#","entered":""#, call.start.label(), r#"","ended":""#, end.label()] {
+                self.line.extend_from_slice(text.as_bytes());
+            }
+            return self.send(b"\"}\n");
+        }
+        let is_leaf = branch.leaf.take().is_some();
+        self.columns(branch, if is_leaf { call.since } else { at }, Some(length), call.depth);
+        self.line.extend_from_slice(if is_leaf { b"" } else { b"} " });
+        self.name(call);
+        self.aside(start_label(call).filter(|_| is_leaf));
+        self.aside((!end.is_usual()).then(|| end.label()));
+        branch.depth = call.depth;
+        self.send(b"\n")
+    }
+
+    fn mark(&mut self, branch: &mut Branch, marker: &Marker, at: Moment) -> Result<()> {
+        if self.style == Style::Json {
+            self.line.extend_from_slice(branch.prefix.as_bytes());
+            self.member(r#""start":"#, self.axis.of(at));
+            self.line.push(b',');
+        } else {
+            self.open(branch)?;
+            self.columns(branch, at, None, branch.depth);
+        }
+        self.line.extend(marker.line(self.style).bytes());
+        self.send(b"\n")
+    }
+
+    fn flush(&mut self) -> Result<()> {
+        Ok(self.out.flush()?)
+    }
+
+    fn finish(&mut self, _: &Ledger, _: &Functions) -> Result<()> {
+        Ok(())
+    }
+}

@@ -1,0 +1,135 @@
+//! `insns`: each instruction, with its function, its disassembly and its source line.
+
+use iced_x86::{Decoder, DecoderOptions, Formatter, GasFormatter, OpKind};
+use ptpipe_decoder::code::Origin;
+use ptpipe_decoder::flow::{ExecMode, Pause, Span, Step, StepCache, Transfer};
+use serde_json::json;
+
+use super::listing::{Memo, Text};
+use super::locate::{Loaded, Locator, is_named, symbol_text};
+use super::style::{Ink, Style, json_members};
+use crate::image::{Images, SourceFrame};
+use crate::text::{file_name, printable};
+
+const SYMBOL_WIDTH: usize = 32;
+const DISASSEMBLY_WIDTH: usize = 44;
+
+/// The lines so far. An instruction is in many steps, and is only written out once.
+#[derive(Clone, Default)]
+pub struct Made {
+    locator: Locator,
+    lines: Memo<(Origin, u64, ExecMode)>,
+}
+
+impl Made {
+    /// Each line of `step`, with the number of instructions before it.
+    pub fn lines(
+        &mut self,
+        step: Step<'_>,
+        cache: &StepCache,
+        images: &Images,
+        (style, function): (Style, Option<&str>),
+    ) -> Vec<(u32, Text)> {
+        let (mut lines, mut before) = (Vec::new(), 0);
+        for (index, span) in step.spans.iter().enumerate() {
+            let origin = cache.origin(span);
+            let loaded = self.locator.at(origin, images);
+            for address in cache.addresses(span) {
+                let line = self.lines.get((origin, address, span.mode), || {
+                    let code = &cache.code(span)[address.wrapping_sub(span.start) as usize..];
+                    instruction(code, (address, span.mode), loaded?, style, function)
+                });
+                lines.extend(line.map(|line| (before, line)));
+                before += 1;
+            }
+            let pause = step.pause.filter(|_| index + 1 == step.spans.len());
+            let event =
+                event(span, pause).filter(|_| function.is_none()).map(|event| match style {
+                    Style::Json => format!(",{}}}\n", json_members(&json!({"event": event}))),
+                    _ => format!(":   {}\n", style.paint(Ink::Event, &format!("[{event}]"))),
+                });
+            lines.extend(event.map(|event| (before, event.as_bytes().into())));
+        }
+        lines
+    }
+}
+
+fn event(span: &Span, pause: Option<Pause>) -> Option<&'static str> {
+    match (span.transfer, pause) {
+        (Transfer::Begin, _) => Some("tracing begins"),
+        (_, Some(Pause::Hardware)) => Some("paused by hardware"),
+        (_, Some(Pause::Software)) => Some("paused by software"),
+        (Transfer::Interrupt, None) => Some("interrupt"),
+        _ => None,
+    }
+}
+
+fn instruction(
+    code: &[u8],
+    (address, mode): (u64, ExecMode),
+    loaded: Loaded<'_>,
+    style: Style,
+    function: Option<&str>,
+) -> Option<Vec<u8>> {
+    let symbol = loaded.symbol(address);
+    if function
+        .is_some_and(|wanted| !symbol.as_ref().is_some_and(|(name, _)| is_named(name, wanted)))
+    {
+        return None;
+    }
+    let (disassembly, len) = disassemble(code, address, mode, loaded);
+    let frames = loaded.image.dwarf().map(|dwarf| dwarf.frames(loaded.offset(address)));
+    let frames = frames.unwrap_or_default();
+    if style == Style::Json {
+        let (function, offset) = symbol.unzip();
+        let members = json_members(&json!({
+            "address": format!("{address:#x}"),
+            "bytes": hex::encode(&code[..len]),
+            "instruction": disassembly,
+            "function": function,
+            "offset": offset,
+            "module": loaded.image.path(),
+            "source": frames,
+        }));
+        return Some(format!(",{members}}}\n").into());
+    }
+    let symbol = format!("{:SYMBOL_WIDTH$}", symbol_text(symbol.as_ref()));
+    let mut line = format!(": {address:>16x} {} ", style.paint(Ink::Function, &symbol));
+    match source_text(&frames) {
+        Some(source) => {
+            let source = style.paint(Ink::Aside, &source);
+            line += &format!("{:DISASSEMBLY_WIDTH$} {source}", printable(&disassembly));
+        }
+        None => line += &printable(&disassembly),
+    }
+    Some((line + "\n").into())
+}
+
+/// The instruction as objdump would show it, and its length.
+fn disassemble(code: &[u8], address: u64, mode: ExecMode, loaded: Loaded<'_>) -> (String, usize) {
+    let instruction = Decoder::with_ip(mode as u32, code, address, DecoderOptions::NONE).decode();
+    let (mut formatter, mut text) = (GasFormatter::new(), String::new());
+    formatter.options_mut().set_uppercase_hex(false);
+    formatter.options_mut().set_branch_leading_zeros(false);
+    formatter.options_mut().set_rip_relative_addresses(true);
+    formatter.options_mut().set_first_operand_char_index(7);
+    formatter.format(&instruction, &mut text);
+    let is_direct = matches!(instruction.op0_kind(), OpKind::NearBranch32 | OpKind::NearBranch64);
+    match loaded.symbol(instruction.near_branch_target()).filter(|_| is_direct) {
+        Some((name, 0)) => text += &format!(" <{name}>"),
+        Some(target) => text += &format!(" <{}>", symbol_text(Some(&target))),
+        None => {}
+    }
+    (text, instruction.len())
+}
+
+/// `a.h:3 in inner, from a.c:20` for an instruction of a function that was inlined at line 20.
+fn source_text(frames: &[SourceFrame]) -> Option<String> {
+    let texts = frames.iter().enumerate().filter_map(|(index, frame)| {
+        let line = frame.line.as_ref()?;
+        let inlined = frame.function.as_ref().filter(|_| index + 1 < frames.len());
+        let inlined = inlined.map(|name| format!(" in {name}")).unwrap_or_default();
+        Some(format!("{}:{}{inlined}", file_name(&line.file), line.line))
+    });
+    texts.reduce(|inner, outer| format!("{inner}, from {outer}"))
+}

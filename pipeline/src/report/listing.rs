@@ -1,0 +1,240 @@
+//! The reports that have a line for each instruction or branch, with events and gaps in place.
+
+use std::io::{self, BufWriter, Write};
+use std::sync::Arc;
+
+use anyhow::Result;
+use ptpipe_decoder::flow::{Mark, Step, StepCache};
+use ptpipe_decoder::ids::Thread;
+use rustc_hash::FxHashMap;
+
+use super::axis::{Axis, ThreadClock, push_decimal};
+use super::marks::Marker;
+use super::style::Style;
+use super::{BUFFER_LEN, branches, insns};
+use crate::decode::{Entry, Ledger, OrderedReport, Preparer, Run};
+use crate::image::Images;
+
+/// What a listing has a line for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Listed {
+    /// Each instruction, with its disassembly and its source line.
+    Instructions,
+    /// Each taken branch, as `perf script` lays it out.
+    Branches,
+}
+
+/// Text that many steps share.
+pub(super) type Text = Arc<[u8]>;
+
+/// The lines of a step, without the thread and the position that each begins with.
+#[derive(Default)]
+pub struct Lines {
+    /// Each with the number of the step's instructions before it.
+    pub(super) lines: Vec<(u32, Text)>,
+    /// The name of the step's first address, which ends the line that the step before left open.
+    pub(super) arrival: Option<Text>,
+    /// A last line that lacks the name of its target, since that is in another image.
+    pub(super) open: Option<(u32, Text)>,
+    instructions: u64,
+}
+
+/// Makes the lines of steps.
+#[derive(Clone)]
+pub struct Printer {
+    listed: Listed,
+    style: Style,
+    function: Option<String>,
+    insns: insns::Made,
+    branches: branches::Made,
+}
+
+impl Preparer for (Printer, Axis) {
+    type Step = Lines;
+
+    fn wants_time(&self) -> bool {
+        self.1.is_time()
+    }
+
+    fn prepare(&mut self, step: Step<'_>, cache: &StepCache, images: &Images) -> Lines {
+        let Printer { listed, style, function, insns, branches } = &mut self.0;
+        let look = (*style, function.as_deref());
+        let lines = match listed {
+            Listed::Instructions => {
+                Lines { lines: insns.lines(step, cache, images, look), ..Lines::default() }
+            }
+            Listed::Branches => {
+                let (lines, arrival, open) = branches.lines(step, cache, images, look);
+                Lines { lines, arrival, open, instructions: 0 }
+            }
+        };
+        Lines { instructions: step.instructions(), ..lines }
+    }
+}
+
+/// Writes `insns` or `branches`.
+pub struct Listing<W: Write> {
+    out: BufWriter<W>,
+    printer: Printer,
+    axis: Axis,
+    threads: FxHashMap<Option<Thread>, Cursor>,
+    has_lines: bool,
+}
+
+#[derive(Default)]
+struct Cursor {
+    clock: ThreadClock,
+    /// The start of a line, and how much of that names the thread.
+    prefix: Vec<u8>,
+    thread_len: usize,
+    /// The line that waits for the next step.
+    open: Vec<u8>,
+}
+
+impl<W: Write> Listing<W> {
+    /// With a `function`, only what is in that. `out` needs no buffer.
+    pub fn new(listed: Listed, function: Option<String>, axis: Axis, style: Style, out: W) -> Self {
+        let (insns, branches) = Default::default();
+        Self {
+            out: BufWriter::with_capacity(BUFFER_LEN, out),
+            printer: Printer { listed, style, function, insns, branches },
+            axis,
+            threads: FxHashMap::default(),
+            has_lines: false,
+        }
+    }
+
+    /// Whether it has listed any flow.
+    pub fn has_lines(&self) -> bool {
+        self.has_lines
+    }
+}
+
+impl Cursor {
+    fn new(thread: Option<Thread>, axis: Axis, style: Style) -> Self {
+        let ids = thread.map(|thread| [thread.pid.0, thread.tid.0]);
+        let prefix = match (style, ids) {
+            (Style::Json, _) => {
+                let [pid, tid] = [0, 1].map(|at| serde_json::json!(ids.map(|ids| ids[at])));
+                let key = if axis.is_time() { "time" } else { "index" };
+                format!(r#"{{"pid":{pid},"tid":{tid},"{key}":"#)
+            }
+            (_, Some([pid, tid])) => format!("{pid:>5}/{tid:<5} "),
+            (_, None) => format!("{:>5}/{:<5} ", -1, -1),
+        };
+        Self { thread_len: prefix.len(), prefix: prefix.into(), ..Self::default() }
+    }
+
+    /// Makes the prefix that of the instruction this far into the next step.
+    fn move_to(&mut self, instructions: u32, axis: Axis, style: Style) {
+        let position =
+            axis.of(self.clock.now) + if axis.is_time() { 0 } else { instructions.into() };
+        self.prefix.truncate(self.thread_len);
+        match style {
+            Style::Json => push_decimal(&mut self.prefix, position, 0, 0),
+            _ => axis.push_position(position, &mut self.prefix),
+        }
+    }
+
+    fn close(
+        &mut self,
+        arrival: Option<&[u8]>,
+        style: Style,
+        out: &mut impl Write,
+    ) -> io::Result<()> {
+        if self.open.is_empty() {
+            return Ok(());
+        }
+        out.write_all(&self.open)?;
+        self.open.clear();
+        match arrival {
+            Some(arrival) => out.write_all(arrival),
+            None => out.write_all(&branches::target_text(None, style)),
+        }
+    }
+}
+
+impl<W: Write> OrderedReport for Listing<W> {
+    type Preparer = (Printer, Axis);
+
+    fn preparer(&self) -> Self::Preparer {
+        (self.printer.clone(), self.axis)
+    }
+
+    fn run(&mut self, run: &Run<Lines>, ledger: &Ledger) -> Result<()> {
+        let (axis, style, out) = (self.axis, self.printer.style, &mut self.out);
+        let cursor =
+            self.threads.entry(run.thread).or_insert_with(|| Cursor::new(run.thread, axis, style));
+        cursor.clock.begin(run);
+        Ok(run.try_for_each(|entry| {
+            match entry {
+                Entry::Step(step) => {
+                    cursor.close(step.arrival.as_deref(), style, out)?;
+                    if cursor.clock.catch_up(axis) {
+                        cursor.move_to(0, axis, style);
+                    }
+                    for (before, line) in &step.lines {
+                        if !axis.is_time() {
+                            cursor.move_to(*before, axis, style);
+                        }
+                        out.write_all(&cursor.prefix)?;
+                        out.write_all(line)?;
+                    }
+                    if let Some((before, line)) = &step.open {
+                        cursor.move_to(*before, axis, style);
+                        cursor.open.extend(cursor.prefix.iter().chain(&**line));
+                    }
+                    self.has_lines |= !step.lines.is_empty() || step.open.is_some();
+                    cursor.clock.now.instructions += step.instructions;
+                }
+                Entry::Mark(Mark::Time(time)) => cursor.clock.stamp(time),
+                Entry::Mark(mark) => {
+                    let Some(marker) = Marker::new(mark, &ledger.images) else { return Ok(()) };
+                    if let Mark::Gap(_) = mark {
+                        cursor.close(None, style, out)?;
+                    }
+                    cursor.clock.catch_up(axis);
+                    cursor.move_to(0, axis, style);
+                    out.write_all(&cursor.prefix)?;
+                    let lead = if style == Style::Json { "," } else { ":   " };
+                    writeln!(out, "{lead}{}", marker.line(style))?;
+                }
+            }
+            io::Result::Ok(())
+        })?)
+    }
+
+    fn flush(&mut self) -> Result<()> {
+        Ok(self.out.flush()?)
+    }
+
+    fn finish(&mut self, _: &Ledger) -> Result<()> {
+        let mut cursors: Vec<_> = self.threads.iter_mut().collect();
+        cursors.sort_unstable_by_key(|&(&thread, _)| thread);
+        for (_, cursor) in cursors {
+            cursor.close(None, self.printer.style, &mut self.out)?;
+        }
+        self.flush()
+    }
+}
+
+/// Text that has been made, by what it depends on. It forgets all when it grows large.
+#[derive(Clone)]
+pub(super) struct Memo<K>(FxHashMap<K, Option<Text>>);
+
+impl<K> Default for Memo<K> {
+    fn default() -> Self {
+        Self(FxHashMap::default())
+    }
+}
+
+impl<K: std::hash::Hash + Eq> Memo<K> {
+    const MAX_LEN: usize = 1 << 20;
+
+    pub fn get(&mut self, key: K, make: impl FnOnce() -> Option<Vec<u8>>) -> Option<Text> {
+        if self.0.len() >= Self::MAX_LEN {
+            self.0.clear();
+        }
+        self.0.entry(key).or_insert_with(|| make().map(Text::from)).clone()
+    }
+}

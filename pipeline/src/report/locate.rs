@@ -1,0 +1,86 @@
+//! From a span of a step to its image and its functions.
+
+use std::sync::Arc;
+
+use ptpipe_decoder::code::{Image as _, Origin};
+use ptpipe_decoder::flow::{Span, StepCache};
+
+use crate::image::{FunctionId, Image, Images};
+
+/// What stands for a function or a module that has no name.
+pub const UNKNOWN: &str = "[unknown]";
+
+/// Remembers the last image, which the next span is nearly always in too.
+#[derive(Clone, Debug, Default)]
+pub struct Locator(Option<Arc<Image>>);
+
+/// An image at the addresses that it ran at.
+#[derive(Clone, Copy)]
+pub struct Loaded<'a> {
+    pub image: &'a Image,
+    pub bias: u64,
+}
+
+impl Locator {
+    pub fn at(&mut self, origin: Origin, images: &Images) -> Option<Loaded<'_>> {
+        let Origin::Image { image: id, bias } = origin else { return None };
+        self.0 = self.0.take().filter(|image| image.id() == id).or_else(|| images.get(id));
+        Some(Loaded { image: self.0.as_deref()?, bias })
+    }
+}
+
+impl Loaded<'_> {
+    pub fn offset(self, address: u64) -> u64 {
+        address.wrapping_sub(self.bias)
+    }
+
+    pub fn function(self, address: u64) -> Option<FunctionId> {
+        self.image.symbols().function_at(self.offset(address)).0
+    }
+
+    /// The name of the function at `address`, and how far into it that is.
+    pub fn symbol(self, address: u64) -> Option<(String, u64)> {
+        let function = self.function(address)?;
+        Some((self.image.symbols().name(function), self.offset(address) - function.start()))
+    }
+
+    /// Calls `visit` for each stretch of `span` in one function, with its address and instructions.
+    pub fn each_function(
+        self,
+        span: &Span,
+        cache: &StepCache,
+        mut visit: impl FnMut(Option<FunctionId>, u64, u64),
+    ) {
+        let (function, end) = self.image.symbols().function_at(self.offset(span.start));
+        if self.offset(span.last()) < end {
+            return visit(function, span.start, span.instructions.into());
+        }
+        let addresses: Vec<_> = cache.addresses(span).map(|at| (self.function(at), at)).collect();
+        for stretch in addresses.chunk_by(|a, b| a.0 == b.0) {
+            visit(stretch[0].0, stretch[0].1, stretch.len() as u64);
+        }
+    }
+}
+
+/// `name+0x1f`, as perf has it.
+pub fn symbol_text(symbol: Option<&(String, u64)>) -> String {
+    symbol.map_or(UNKNOWN.into(), |(name, offset)| format!("{name}+{offset:#x}"))
+}
+
+/// Whether `--function wanted` means the function `name`. A C++ name may leave out its parameters.
+pub fn is_named(name: &str, wanted: &str) -> bool {
+    name.strip_prefix(wanted)
+        .is_some_and(|rest| rest.is_empty() || rest.starts_with(['(', '@']) && rest != "@plt")
+}
+
+/// `file:line` of the instruction at `offset`. Without lines, its function stands in for that.
+pub fn line_name(image: &Image, offset: u64) -> String {
+    match image.dwarf().and_then(|dwarf| dwarf.line(offset)) {
+        Some(line) => format!("{}:{}", line.file, line.line),
+        None => format!("{}:?", function_name(image, image.symbols().function_at(offset).0)),
+    }
+}
+
+pub fn function_name(image: &Image, function: Option<FunctionId>) -> String {
+    function.map_or(UNKNOWN.into(), |function| image.symbols().name(function))
+}

@@ -1,0 +1,84 @@
+//! Gaps and events, as the reports that follow the flow show them in place.
+
+use ptpipe_decoder::flow::Mark;
+use ptpipe_decoder::packet::Packet;
+use serde_json::{Value, json};
+
+use super::gaps::{explain, origin_text};
+use super::style::{Ink, Style, json_members};
+use crate::image::Images;
+
+/// Something in the flow other than instructions.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Marker {
+    /// Some of the flow is unknown.
+    Gap {
+        /// The cause, as JSON names it.
+        cause: &'static str,
+        /// The offset in its stream.
+        offset: u64,
+        /// The instruction at which the flow was lost.
+        address: Option<u64>,
+        /// All of it in words.
+        text: String,
+    },
+    /// The operand of a PTWRITE instruction.
+    Ptwrite(u64),
+    /// Any other event, as pt-dump lists its packet.
+    Event(String),
+}
+
+impl Marker {
+    /// `None` for a time, and for the rest of a gap that has been shown.
+    pub(super) fn new(mark: Mark, images: &Images) -> Option<Self> {
+        match mark {
+            Mark::Gap(gap) if !gap.open_start => {
+                let why = explain(gap.cause, images);
+                let text = format!(
+                    "gap at offset {:#x}{}: {}",
+                    gap.offset,
+                    origin_text(&gap, images),
+                    why.what
+                );
+                Some(Self::Gap { cause: why.key, offset: gap.offset, address: gap.address, text })
+            }
+            Mark::Event(event) => Some(match event.packet {
+                Packet::Ptw { payload, .. } => Self::Ptwrite(payload.value()),
+                packet => {
+                    Self::Event(packet.to_string().split_whitespace().collect::<Vec<_>>().join(" "))
+                }
+            }),
+            Mark::Gap(_) | Mark::Time(_) | Mark::ClockError => None,
+        }
+    }
+
+    /// It in words.
+    pub fn text(&self) -> String {
+        match self {
+            Self::Gap { text, .. } | Self::Event(text) => text.clone(),
+            Self::Ptwrite(payload) => format!("ptwrite {payload:#x}"),
+        }
+    }
+
+    /// The end of its line: words in brackets, or the last members of an object.
+    pub(super) fn line(&self, style: Style) -> String {
+        let ink = if let Self::Gap { .. } = self { Ink::Gap } else { Ink::Event };
+        match style {
+            Style::Json => json_members(&self.json()) + "}",
+            _ => style.paint(ink, &format!("[{}]", self.text())),
+        }
+    }
+
+    fn json(&self) -> Value {
+        match self {
+            Self::Gap { cause, offset, address, text } => {
+                let address = address.map(|address| format!("{address:#x}"));
+                json!({"gap": cause, "offset": offset, "address": address, "detail": text})
+            }
+            Self::Ptwrite(payload) => {
+                json!({"event": "ptwrite", "payload": format!("{payload:#x}")})
+            }
+            Self::Event(text) => json!({"event": text}),
+        }
+    }
+}

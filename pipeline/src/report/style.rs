@@ -1,0 +1,69 @@
+//! The look of a report.
+
+use anstyle::{AnsiColor, Effects};
+
+use crate::text::printable;
+
+/// How a report is written.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Style {
+    /// As text.
+    #[default]
+    Plain,
+    /// As text for a terminal.
+    Colour,
+    /// As JSON.
+    Json,
+}
+
+/// What a piece of text is.
+#[derive(Clone, Copy, Debug)]
+pub(super) enum Ink {
+    Title,
+    Heading,
+    Function,
+    Aside,
+    Event,
+    Gap,
+}
+
+impl Style {
+    /// `text`, made safe to show and coloured as what it is.
+    pub(super) fn paint(self, ink: Ink, text: &str) -> String {
+        let look = match ink {
+            _ if self != Self::Colour => anstyle::Style::new(),
+            Ink::Title => AnsiColor::Green.on_default().bold(),
+            Ink::Heading => Effects::BOLD.into(),
+            Ink::Function => AnsiColor::Cyan.on_default(),
+            Ink::Aside => Effects::DIMMED.into(),
+            Ink::Event => AnsiColor::Yellow.on_default(),
+            Ink::Gap => AnsiColor::Red.on_default(),
+        };
+        format!("{look}{}{look:#}", printable(text))
+    }
+}
+
+/// JSON in which nothing can drive a terminal: serde_json lets C1 controls through.
+pub(super) fn json_text(value: &serde_json::Value, pretty: bool) -> String {
+    let text = if pretty { format!("{value:#}") } else { value.to_string() };
+    let is_unsafe = |c: char| c != '\n' && crate::text::is_unsafe(c);
+    if !text.contains(is_unsafe) {
+        return text;
+    }
+    let escape = |c: char| if is_unsafe(c) { format!("\\u{:04x}", c as u32) } else { c.into() };
+    text.chars().map(escape).collect()
+}
+
+/// Writes a report that is one JSON object.
+pub(super) fn write_json(
+    value: &serde_json::Value,
+    out: &mut impl std::io::Write,
+) -> std::io::Result<()> {
+    writeln!(out, "{}", json_text(value, true))
+}
+
+/// The members of a JSON object without its braces, to build lines from parts made once.
+pub(super) fn json_members(object: &serde_json::Value) -> String {
+    let text = json_text(object, false);
+    text[1..text.len() - 1].into()
+}
