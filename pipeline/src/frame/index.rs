@@ -84,10 +84,18 @@ impl Stored {
             let mut prefix = &prefix.context("a frame reaches past the end of the file")?[..];
             let [kind, fields_len, len] = [(); 3].map(|()| prefix.get_u32_le());
             if let Some((_, stream)) = trace.next_if(|&(at, _)| at == position) {
-                frames.push(Self::Unread { file: file.clone(), stage: header.stage, position, stream, len: len.into() });
+                frames.push(Self::Unread {
+                    file: file.clone(),
+                    stage: header.stage,
+                    position,
+                    stream,
+                    len: len.into(),
+                });
             } else if kind != kind::HEADER && kind != kind::INDEX {
-                frames
-                    .push(Self::Read(next_frame(&mut Source::mapped_at(file.clone(), position), header.stage)?));
+                frames.push(Self::Read(next_frame(
+                    &mut Source::mapped_at(file.clone(), position),
+                    header.stage,
+                )?));
             }
             position += wire::PREFIX_LEN as u64 + u64::from(fields_len) + u64::from(len);
         }

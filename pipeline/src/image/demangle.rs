@@ -19,7 +19,7 @@ impl Write for Limited {
 /// A Rust or C++ name as its source has it, and any other as it is. Past 4,096 bytes it ends in `...`.
 pub fn demangle(raw: &[u8]) -> String {
     let raw = String::from_utf8_lossy(raw);
-    // A version or `@plt` is no part of the mangling.
+    // `@plt` is no part of the mangling.
     let (name, suffix) = raw.split_at(raw.find('@').unwrap_or(raw.len()));
     let mut out = Limited(String::new());
     let demangled = match rustc_demangle::try_demangle(name) {

@@ -1,8 +1,8 @@
 //! The functions of an image, from its ELF symbols.
 
-use std::cmp::Reverse;
 use std::ops::Range;
 
+use bstr::ByteSlice;
 use object::{Object, ObjectSection, ObjectSymbol, SectionKind, SymbolKind};
 
 use super::elf::Elf;
@@ -22,8 +22,9 @@ struct Function {
     id: FunctionId,
 }
 
-/// The lowest wins among aliases: no size, weak, local, leading underscores, a short name.
-type Rank = (bool, bool, bool, usize, Reverse<usize>);
+/// The lowest wins among aliases: no size, an old version, leading underscores, weak, local, a long
+/// name. So it is `puts` and `free`, not `_IO_puts` and `cfree`.
+type Rank = (bool, bool, usize, bool, bool, usize);
 
 /// The start, the rank, the name and the end of a symbol.
 pub(super) type Candidate<'a> = (u64, Rank, &'a [u8], u64);
@@ -48,7 +49,7 @@ impl Symbols {
         }
         // Any real symbol is better, and of these the first.
         candidates.extend(unnamed.iter().enumerate().map(|(index, (offsets, name))| {
-            let rank = (true, true, true, usize::MAX, Reverse(usize::MAX - index));
+            let rank = (true, true, usize::MAX, true, true, index);
             (offsets.start, rank, &name[..], offsets.end)
         }));
         Self {
@@ -73,14 +74,14 @@ impl Symbols {
             let to_section_end =
                 section.address().saturating_add(section.size()).saturating_sub(symbol.address());
             let len = if symbol.size() == 0 { to_section_end } else { symbol.size() };
-            // Among aliases, prefer as perf does.
-            let underscores = name.iter().take_while(|&&byte| byte == b'_').count();
+            let (name, version) = name.split_at(name.find_byte(b'@').unwrap_or(name.len()));
             let rank = (
                 symbol.size() == 0,
+                !version.is_empty() && !version.starts_with(b"@@"),
+                name.iter().take_while(|&&byte| byte == b'_').count(),
                 symbol.is_weak(),
                 !symbol.is_global(),
-                underscores,
-                Reverse(name.len()),
+                name.len(),
             );
             Some((start, rank, name, start.saturating_add(len)))
         })

@@ -13,6 +13,8 @@ use super::hits::{Hits, Module};
 use crate::image::{Dwarf, FunctionId, Images};
 use crate::text::printable;
 
+const SYSTEM_LIBRARIES: [&str; 2] = ["/lib", "/usr/lib"];
+
 /// The coverage of each source file.
 #[derive(Debug, Default)]
 pub struct Coverage(BTreeMap<String, Source>);
@@ -27,11 +29,15 @@ struct Source {
 }
 
 impl Coverage {
-    /// Of the modules that ran and have debug information, or of the one with the name `module`.
-    pub fn new(hits: &Hits, images: &Images, module: Option<&str>) -> Result<Self> {
+    /// Of the module with the name `wanted`, or else of all that ran but the system's libraries.
+    pub fn new(hits: &Hits, images: &Images, wanted: Option<&str>) -> Result<Self> {
         let mut coverage = Self::default();
-        for module in hits.modules(images, module)? {
-            module.image.dwarf().into_iter().for_each(|dwarf| coverage.add(&module, dwarf));
+        let is_wanted = |module: &&Module<'_>| {
+            let path = module.image.path();
+            wanted.is_some() || !SYSTEM_LIBRARIES.iter().any(|prefix| path.starts_with(prefix))
+        };
+        for module in hits.modules(images, wanted)?.iter().filter(is_wanted) {
+            module.image.dwarf().into_iter().for_each(|dwarf| coverage.add(module, dwarf));
         }
         ensure!(
             !coverage.0.is_empty(),

@@ -69,8 +69,7 @@ pub fn symbol_text(symbol: Option<&(String, u64)>) -> String {
 
 /// Whether `--function wanted` means the function `name`. A C++ name may leave out its parameters.
 pub fn is_named(name: &str, wanted: &str) -> bool {
-    name.strip_prefix(wanted)
-        .is_some_and(|rest| rest.is_empty() || rest.starts_with(['(', '@']) && rest != "@plt")
+    name.strip_prefix(wanted).is_some_and(|rest| rest.is_empty() || rest.starts_with('('))
 }
 
 /// `file:line` of the instruction at `offset`. Without lines, its function stands in for that.
