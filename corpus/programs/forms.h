@@ -1,0 +1,41 @@
+// Every form of instruction that the translator rewrites. `forms` returns a sum over the registers
+// and flags that it sees on the way, which tells whether any was disturbed.
+long forms(long seed);
+asm(".intel_syntax noprefix\n"
+    ".data; .balign 16\n"
+    "pair: .quad 1, 2\n"
+    "slot: .quad 0\n"
+    "cases: .quad case0, case1, case2, case3\n"
+    "leaf_pointer: .quad leaf\n"
+    "buffer: .zero 256\n"
+    ".text\n"
+    "leaf: adc r8, rcx; adc r8, rax; ret\n"
+    "drops: add r8, [rsp + 8]; ret 16\n"
+    "deep: dec ecx; jz 1f; call deep; 1: rep ret\n"
+    "forms: push rbx; mov r8, rdi; mov esi, 3; mov eax, 5; mov r11d, 7\n"
+    // Flags and the red zone live through branches of each kind.
+    "  mov ecx, 9; stc; call leaf\n"
+    "  lea rdx, [rip + leaf]; stc; call rdx; clc; call [rip + leaf_pointer]\n"
+    "  push rdx; stc; call [rsp]; pop rdx; xchg rax, rdx; call rax; xchg rax, rdx\n"
+    "  mov [rsp - 8], rdi; mov edx, edi; and edx, 3; stc; notrack jmp [cases + 8 * rdx]\n"
+    "case0: adc r8, 1\n case1: adc r8, 2\n case2: adc r8, 3\n case3: adc r8, [rsp - 8]\n"
+    "  lea rcx, [rip + 1f]; bnd jmp rcx; ud2\n"
+    "1: add r8, rcx; add r8, r11\n"
+    "  .irp c, o, no, b, ae, e, ne, be, a, s, ns, p, np, l, ge, le, g\n"
+    "  rol r8, 7; cmp r8b, dil; j\\c 1f; inc r8; 1:\n"
+    "  .endr\n"
+    "  mov ecx, 3; 1: add r8, rcx; loop 1b; jrcxz 1f; ud2; 1:\n"
+    "  mov ecx, 4; 1: cmp ecx, 2; loopne 1b; jecxz 1f; add r8, rcx; 1:\n"
+    "  call 1f; 1: pop rcx; add r8, rcx\n"
+    "  push rdi; push rsi; call drops\n"
+    // A return that no call expects, and more calls than the CPU's return stack holds.
+    "  lea rcx, [rip + 1f]; push rcx; ret; 1: mov ecx, 70; call deep\n"
+    // RIP-relative operands, beside registers that could stand in for RIP.
+    "  mov [rip + slot], rsi; add rsi, [rip + slot]; add [rip + slot], rdi; add r8, rsi\n"
+    "  mov ah, [rip + slot]; add r8, rax; imul r9, [rip + slot], 3; add r8, r9\n"
+    "  push [rip + slot]; pop [rip + pair]; movups xmm0, [rip + pair]; movq rdx, xmm0; add r8, rdx\n"
+    "  mov ebx, 1; lock cmpxchg16b [rip + pair]; add r8, rax; lea edx, [rip + slot]; add r8, rdx\n"
+    "  lea rdi, [rip + buffer]; mov ecx, 5; rep stosq; add r8, rdi\n"
+    "  mov eax, 24; stc; syscall; adc r8, rcx; add r8, rax\n"
+    "  mov rax, r8; pop rbx; ret\n"
+    ".att_syntax\n");

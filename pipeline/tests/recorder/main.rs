@@ -1,0 +1,10 @@
+//! The software recorder, on the programs in `corpus/programs` and on real ones.
+#![cfg(all(target_os = "linux", target_arch = "x86_64"))]
+
+mod exact;
+mod harness;
+mod real;
+mod refusals;
+mod snapshots;
+mod stepper;
+mod storms;
