@@ -19,6 +19,7 @@ use rangemap::{RangeMap, RangeSet};
 
 use super::Result;
 use super::output::Output;
+use super::rseq::Sections;
 use super::translator::Block;
 use crate::Content;
 use crate::maps::{Maps, Region};
@@ -94,6 +95,7 @@ pub struct Code {
     examined: RangeSet<u64>,
     shown: RangeMap<u64, Placed>,
     triggers: BTreeSet<u64>,
+    pub sections: Sections,
 }
 
 impl Code {
@@ -104,7 +106,8 @@ impl Code {
             (RangeMap::new(), code.examined.clone(), code.shown.clone(), code.triggers.clone())
         });
         let (maps, memory) = (Maps::open(pid)?, File::open(format!("/proc/{pid}/mem"))?);
-        Ok(Self { maps, memory, regions, examined, shown, triggers })
+        let sections = parent.map(|code| code.sections.clone()).unwrap_or_default();
+        Ok(Self { maps, memory, regions, examined, shown, triggers, sections })
     }
 
     pub fn read_u64(&self, address: u64) -> Option<u64> {
@@ -115,8 +118,14 @@ impl Code {
     /// The mappings at `addresses` may have changed.
     pub fn forget(&mut self, addresses: Range<u64>) {
         self.triggers.retain(|trigger| !addresses.contains(trigger));
+        self.sections.forget(addresses.clone());
         self.regions.remove(addresses.clone());
         self.examined.remove(addresses);
+    }
+
+    /// The addresses of the critical sections whose descriptors `block` is the first to name.
+    pub fn discover_sections(&mut self, block: &Block) -> Vec<Range<u64>> {
+        block.constants().filter_map(|at| self.sections.discover(at, &self.memory)).collect()
     }
 
     pub fn is_executable(&self, addresses: &Range<u64>) -> bool {

@@ -6,6 +6,7 @@
 mod code;
 mod linux;
 mod output;
+mod rseq;
 mod trace;
 mod tracer;
 mod translator;

@@ -16,9 +16,8 @@ fn check(command: impl Fn() -> Command, status: ExitStatus, threads: usize) {
     }
     let command = || {
         let mut command = command();
-        // Single-stepping is slow, and each variable costs the loader instructions. It would also
-        // abort every restartable sequence.
-        command.env_clear().env("GLIBC_TUNABLES", "glibc.pthread.rseq=0");
+        // Single-stepping is slow, and each variable costs the loader instructions.
+        command.env_clear();
         command
     };
     let (mut truth, recorded) = (step(command()), record(command(), None));

@@ -51,6 +51,28 @@ fn a_thread_storm_loses_no_call() {
     }
 }
 
+/// Single-stepping is no guide here: it aborts every section before its first instruction.
+#[test]
+fn a_signal_aborts_a_restartable_sequence() {
+    let Some(program) = Program::build(BARE, "rseq_abort.c") else { return };
+    let recorded = record(program.command(&[]), None);
+    assert_eq!(recorded.status().code(), Some(0));
+    assert_eq!(count_threads(&recorded.path), 1);
+}
+
+#[test]
+fn an_rseq_storm_loses_no_update() {
+    let Some(program) = Program::build("cc -O1 -pthread", "rseq_storm.c") else { return };
+    if program.command(&[]).status().unwrap().code() == Some(77) {
+        return eprintln!("skipped: the C library has not registered rseq");
+    }
+    for _ in 0..runs() {
+        let storm = record(program.command(&[]), None);
+        assert_eq!(storm.status().code(), Some(0));
+        assert_eq!(count_threads(&storm.path), 7);
+    }
+}
+
 #[test]
 fn a_full_cache_starts_over() {
     let Some(program) = Program::build(BARE, "churn.c") else { return };

@@ -41,6 +41,7 @@ const RULES: &[(c_long, When, u32)] = &[
     (libc::SYS_clone3, When::Always, STOP),
     (libc::SYS_fork, When::Always, STOP),
     (libc::SYS_vfork, When::Always, STOP),
+    (libc::SYS_rseq, When::Always, STOP),
     (libc::SYS_ptrace, When::Always, STOP),
     (libc::SYS_arch_prctl, When::Is(0, ARCH_GS[0]), STOP),
     (libc::SYS_arch_prctl, When::Is(0, ARCH_GS[1]), STOP),
@@ -48,8 +49,6 @@ const RULES: &[(c_long, When, u32)] = &[
     (libc::SYS_prctl, When::Is(0, PR_SET_SYSCALL_USER_DISPATCH), STOP),
     // Translated code makes no real calls for a shadow stack to follow.
     (libc::SYS_arch_prctl, When::Is(0, ARCH_SHSTK_ENABLE), ABSENT),
-    // The kernel would not abort a critical section that runs at another address.
-    (libc::SYS_rseq, When::Always, ABSENT),
 ];
 
 #[derive(Debug)]

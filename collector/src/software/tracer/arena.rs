@@ -10,7 +10,9 @@ use libc::{MAP_FIXED, MAP_FIXED_NOREPLACE, MAP_SHARED, PROT_EXEC, PROT_READ, PRO
 use crate::software::Unsupported;
 use crate::software::linux::{Injector, Shared};
 use crate::software::translator::Cache;
-use crate::software::translator::layout::{AREA_SIZE, AREAS, BASE, CURSOR, LOG_SIZE, Slot};
+use crate::software::translator::layout::{
+    AREA_SIZE, AREAS, BASE, CURSOR, LOG_SIZE, NO_RSEQ, RSEQ, Slot,
+};
 
 #[derive(Debug)]
 pub struct Arena {
@@ -67,6 +69,7 @@ impl Arena {
         let memory = Shared::map(&self.file, AREAS - BASE + index * AREA_SIZE, AREA_SIZE)?;
         let mut log = Log { memory, index, read: 0 };
         log.rewind();
+        log.set_rseq(None);
         Ok(log)
     }
 
@@ -108,8 +111,26 @@ impl Log {
 
     /// Empties the log. The thread must be stopped, and not go on in the midst of an entry.
     pub fn rewind(&mut self) {
-        self.memory.u64s()[Self::index_of(CURSOR)].store(LOG_SIZE.wrapping_neg(), Relaxed);
+        self.set_slot(CURSOR, LOG_SIZE.wrapping_neg());
         self.read = 0;
+    }
+
+    /// The address of the thread's `rseq_cs` pointer, if it has registered one.
+    pub fn rseq(&self) -> Option<u64> {
+        Some(self.slot(RSEQ)).filter(|&pointer| pointer != self.no_rseq())
+    }
+
+    pub fn set_rseq(&mut self, pointer: Option<u64>) {
+        self.set_slot(NO_RSEQ, 1);
+        self.set_slot(RSEQ, pointer.unwrap_or(self.no_rseq()));
+    }
+
+    fn no_rseq(&self) -> u64 {
+        self.gs_base() + u64::from(NO_RSEQ.0)
+    }
+
+    fn set_slot(&mut self, slot: Slot, value: u64) {
+        self.memory.u64s()[Self::index_of(slot)].store(value, Relaxed);
     }
 
     fn index_of(slot: Slot) -> usize {

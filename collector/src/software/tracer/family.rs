@@ -74,6 +74,7 @@ impl Tracer<'_> {
         thread.drain(cache, &mut self.context)?;
         let (parent_id, (_, pc), gadget) =
             (thread.id, thread.outlet.trace.syscall(), cache.runtime.gadget);
+        let rseq = thread.log.rseq();
         let Some(Awaited::Clone(flags)) = thread.awaited.take() else {
             return Ok(parent.resume()?);
         };
@@ -91,7 +92,9 @@ impl Tracer<'_> {
             (space.arena.allocate(&mut injector)?, home)
         } else {
             let mut space = Space::create(&mut injector, Some(space))?;
-            (space.arena.allocate(&mut injector)?, self.add_space(space))
+            let mut log = space.arena.allocate(&mut injector)?;
+            log.set_rseq(rseq);
+            (log, self.add_space(space))
         };
         let pid = if flags & libc::CLONE_THREAD as u64 != 0 { parent_id.pid.0 } else { child.0 };
         let id = ids::Thread::new(pid, child.0);

@@ -178,29 +178,29 @@ impl Tracer<'_> {
         let Some(&home) = self.homes.get(&tracee) else { return self.stranger(tracee, event) };
         let context = &mut self.context;
         let space = self.spaces.get_mut(&home).expect("it has a thread");
-        let (thread, cache) = space.thread(tracee);
+        let (cache, sections) = (&space.cache, &space.code.sections);
+        let thread = space.threads.get_mut(&tracee).expect("it lives here");
         match event {
             Event::Seccomp if thread.outside.is_none() => {
                 let registers = tracee.registers()?;
                 if registers.rip == cache.runtime.in_syscall {
                     return syscalls::begin(space, tracee, &registers);
                 }
-                if thread.refill(registers, cache, context)? {
+                if thread.refill(registers, cache, sections, context)? {
                     return Ok(());
                 }
                 thread.outside = Some(thread.recover(registers, cache, context)?);
             }
-            Event::Syscall => {
-                if let Some(Awaited::Remap(ranges)) = thread.awaited.take() {
-                    ranges.into_iter().for_each(|range| space.forget(range));
-                    return Ok(tracee.resume()?);
-                }
+            Event::Syscall if thread.awaited != Some(Awaited::Sigreturn) => {
+                return syscalls::end(space, tracee);
             }
+            Event::Syscall => thread.awaited = None,
             Event::Signal(signal) => {
                 let outside = thread.leave(cache, context)?;
                 if [libc::SIGILL, libc::SIGFPE, libc::SIGTRAP, libc::SIGSYS].contains(&signal) {
                     tracee.move_fault_address(outside.stopped_at, outside.registers.rip)?;
                 }
+                thread.abort_section(sections)?;
                 return thread.deliver(signal);
             }
             Event::GroupStop => {
@@ -239,7 +239,10 @@ impl Tracer<'_> {
             Situation::Doomed => None,
             _ => space.translate(pc, missed, &mut self.context)?,
         };
-        let (thread, _) = space.thread(tracee);
+        let thread = space.threads.get_mut(&tracee).expect("it lives here");
+        if thread.abort_section(&space.code.sections)? {
+            return thread.deliver(0);
+        }
         match code {
             Some(code) => thread.enter(outside, code),
             None if event == Event::Paused => thread.provoke_fault(),

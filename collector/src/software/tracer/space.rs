@@ -90,10 +90,13 @@ impl Space {
     }
 
     fn add(&mut self, block: &Block, indirect: bool) {
+        for section in self.code.discover_sections(block) {
+            self.cache.remove(section);
+        }
         if indirect {
             self.cache.add_entry(block.start);
         }
-        self.cache.add(block);
+        self.cache.add(block, &self.code.sections);
     }
 
     /// Translates what is likely to follow `block`, as far as the recording already shows it.

@@ -4,7 +4,9 @@ use std::ops::Range;
 
 use super::space::Space;
 use crate::software::linux::{ARCH_GS, Registers, Tracee};
-use crate::software::{Result, Unsupported};
+use crate::software::{Result, Unsupported, rseq};
+
+const RSEQ_FLAG_UNREGISTER: u64 = 1;
 
 /// What a thread's next stop in its present system call is for.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -13,6 +15,8 @@ pub enum Awaited {
     Remap(Vec<Range<u64>>),
     /// The thread will have the registers of a signal frame.
     Sigreturn,
+    /// If the call succeeds, the thread's `rseq_cs` pointer will be here.
+    Rseq(Option<u64>),
     /// It will have made a child with these flags, unless the call fails.
     Clone(u64),
 }
@@ -34,6 +38,14 @@ pub fn begin(space: &mut Space, tracee: Tracee, r: &Registers) -> Result<()> {
         // The call does not tell the segment's size.
         libc::SYS_shmat => Some(Awaited::Remap(vec![pages(r.rsi, u64::MAX)])),
         libc::SYS_shmdt => Some(Awaited::Remap(vec![pages(r.rdi, u64::MAX)])),
+        libc::SYS_rseq => {
+            // Translations so far have looked for sections with the old signature.
+            if std::mem::replace(&mut space.code.sections.signature, r.r10 as u32) != r.r10 as u32 {
+                space.cache.remove(0..u64::MAX);
+            }
+            let registers = r.rdx & RSEQ_FLAG_UNREGISTER == 0;
+            Some(Awaited::Rseq(registers.then_some(r.rdi.wrapping_add(rseq::POINTER_OFFSET))))
+        }
         libc::SYS_fork => clone(0)?,
         libc::SYS_vfork => clone(libc::CLONE_VM as u64)?,
         libc::SYS_clone => clone(r.rdi)?,
@@ -49,9 +61,23 @@ pub fn begin(space: &mut Space, tracee: Tracee, r: &Registers) -> Result<()> {
         }
         _ => None,
     };
-    let to_the_end = matches!(awaited, Some(Awaited::Remap(_) | Awaited::Sigreturn));
+    let to_the_end = !matches!(awaited, None | Some(Awaited::Clone(_)));
     space.thread(tracee).0.awaited = awaited;
     Ok(if to_the_end { tracee.resume_to_syscall() } else { tracee.resume() }?)
+}
+
+/// Acts on the end of a system call, and lets the thread go on.
+pub fn end(space: &mut Space, tracee: Tracee) -> Result<()> {
+    let (thread, _) = space.thread(tracee);
+    match thread.awaited.take() {
+        Some(Awaited::Remap(ranges)) => ranges.into_iter().for_each(|range| space.forget(range)),
+        Some(Awaited::Rseq(pointer)) if tracee.registers()?.rax == 0 => {
+            thread.log.set_rseq(pointer)
+        }
+
+        _ => {}
+    }
+    Ok(tracee.resume()?)
 }
 
 /// Other threads may translate the old code until the call has ended, so it is forgotten then.

@@ -10,6 +10,7 @@ use super::syscalls::Awaited;
 use crate::machine::now;
 use crate::software::linux::{Registers, Tracee};
 use crate::software::output::Outlet;
+use crate::software::rseq::Sections;
 use crate::software::trace::Position;
 use crate::software::translator::layout::TARGET;
 use crate::software::translator::{Cache, ExitKind, Reg, Saved, Stage};
@@ -105,6 +106,7 @@ impl Thread {
         &mut self,
         mut registers: Registers,
         cache: &Cache,
+        sections: &Sections,
         context: &mut Context,
     ) -> Result<bool> {
         let Some(mark) = cache.mark(registers.rip).filter(|_| self.log.is_full()) else {
@@ -113,11 +115,12 @@ impl Thread {
         let until = now();
         self.log.read(&mut context.entries)?;
         let exit = context.entries.last().and_then(|&entry| cache.exits().get(entry as usize));
-        let code = exit.and_then(|exit| match exit.kind {
+        let pc = exit.and_then(|exit| match exit.kind {
             ExitKind::Syscall | ExitKind::Stale => None,
-            kind if kind.is_indirect() => cache.find(self.log.slot(TARGET)),
-            _ => cache.find(exit.to),
+            kind if kind.is_indirect() => Some(self.log.slot(TARGET)),
+            _ => Some(exit.to),
         });
+        let code = pc.filter(|&pc| sections.at(pc).is_none()).and_then(|pc| cache.find(pc));
         let resumed = code.map(|code| {
             self.restore(mark.saved, &mut registers);
             (registers.rip, registers.orig_rax) = (code, NO_SYSCALL);
@@ -239,6 +242,25 @@ impl Thread {
         for (reg, place) in places.into_iter().filter(|(reg, _)| saved.contains(*reg)) {
             *place = self.log.slot(reg.slot());
         }
+    }
+
+    /// Does what the kernel does to a thread that it has preempted: if that was in a critical
+    /// section, sends it to the abort handler and returns true.
+    pub fn abort_section(&mut self, sections: &Sections) -> Result<bool> {
+        let tracee = self.tracee();
+        let (Some(outside), Some(pointer)) = (&mut self.outside, self.log.rseq()) else {
+            return Ok(false);
+        };
+        let pc = outside.registers.rip;
+        let section = sections.at(pc);
+        // Just after a section, the pointer may still lead into the cache.
+        if section.or(sections.at(pc.wrapping_sub(1))).is_some() {
+            tracee.swap(pointer, [0; 8])?;
+        }
+        let Some(section) = section else { return Ok(false) };
+        self.outlet.trace.interrupt();
+        outside.registers.rip = section.abort;
+        Ok(true)
     }
 
     /// Runs a thread that is outside on from the translation at `code`.

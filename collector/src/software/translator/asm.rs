@@ -74,6 +74,17 @@ impl<'a> Asm<'a> {
         self.bytes.extend_from_slice(bytes);
     }
 
+    /// Leaves room for `len` bytes of data, at a multiple of `len`, and returns its offset.
+    pub fn reserve_aligned(&mut self, len: u32) -> u32 {
+        let start = self.here().next_multiple_of(len);
+        self.bytes.resize((start + len - self.origin) as usize, 0);
+        start
+    }
+
+    pub fn fill(&mut self, offset: u32, bytes: &[u8]) {
+        self.bytes[(offset - self.origin) as usize..][..bytes.len()].copy_from_slice(bytes);
+    }
+
     /// Describes the code from here on.
     pub fn mark(&mut self, stage: Stage, saved: &[Reg]) {
         let at = self.here();

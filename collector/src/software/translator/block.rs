@@ -84,6 +84,18 @@ impl Block {
         &self.bytes[(addresses.start - self.start) as usize..(addresses.end - self.start) as usize]
     }
 
+    /// The constants that it loads, which may be addresses.
+    pub fn constants(&self) -> impl Iterator<Item = u64> {
+        self.instructions.iter().filter_map(|(instruction, _)| match instruction.mnemonic() {
+            Mnemonic::Lea if instruction.is_ip_rel_memory_operand() => {
+                Some(instruction.ip_rel_memory_address())
+            }
+            Mnemonic::Lea => Some(instruction.memory_displacement64()),
+            Mnemonic::Mov => instruction.try_immediate(1).ok(),
+            _ => None,
+        })
+    }
+
     /// The addresses that are likely to run after this block, each with whether an indirect branch
     /// will lead there.
     pub fn successors(&self) -> impl Iterator<Item = (u64, bool)> + use<> {

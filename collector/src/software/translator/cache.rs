@@ -15,6 +15,7 @@ use super::layout::{CODE, CODE_SIZE, TABLE_SIZE, hash};
 use super::runtime::Runtime;
 use super::{Block, Exit, Mark, Stage};
 use crate::software::linux::Shared;
+use crate::software::rseq::Sections;
 
 #[derive(Debug)]
 pub struct Cache {
@@ -80,14 +81,15 @@ impl Cache {
 
     /// Whether it lacks room for what one trap may add.
     pub fn is_full(&self) -> bool {
-        self.used > CODE_SIZE - (1 << 20)
+        self.used > CODE_SIZE - (2 << 20)
     }
 
-    pub fn add(&mut self, block: &Block) {
+    pub fn add(&mut self, block: &Block, sections: &Sections) {
         let code = self.used;
         self.starts.push((code, block.start));
         let mut asm = Asm::new(code, &mut self.marks);
-        let links = emit(block, &mut asm, &mut self.exits, &self.runtime).into_boxed_slice();
+        let links =
+            emit(block, sections, &mut asm, &mut self.exits, &self.runtime).into_boxed_slice();
         let bytes = asm.bytes;
         self.append(&bytes);
         links.iter().for_each(|&link| self.link(link));

@@ -1,6 +1,6 @@
 //! Writes the translation of one block.
 
-use iced_x86::{Code, Encoder, Instruction, InstructionInfoFactory, OpAccess, OpKind, Register};
+use iced_x86::{Code, Encoder, Instruction, InstructionInfoFactory, OpKind, Register};
 
 use super::asm::Reg::{self, Rax, Rcx};
 use super::asm::{Asm, Forward};
@@ -8,15 +8,26 @@ use super::block::{Block, Class};
 use super::layout::TARGET;
 use super::runtime::Runtime;
 use super::{Exit, ExitKind, Stage};
+use crate::software::rseq::Sections;
+
+/// What may stand in for RIP. None needs a REX prefix, which would rule out AH as an operand.
+pub const BORROWABLE: [Reg; 6] = [Reg::Rsi, Reg::Rdi, Reg::Rbx, Reg::Rdx, Rcx, Rax];
 
 /// A jump at an offset in the cache that should lead to the translation of an address.
 pub type Link = (u32, u64);
 
 /// Appends `block` to `asm` and its exits to `exits`. The links that it returns trap for now.
-pub fn emit(block: &Block, asm: &mut Asm, exits: &mut Vec<Exit>, runtime: &Runtime) -> Vec<Link> {
+pub fn emit(
+    block: &Block,
+    sections: &Sections,
+    asm: &mut Asm,
+    exits: &mut Vec<Exit>,
+    runtime: &Runtime,
+) -> Vec<Link> {
     let info = InstructionInfoFactory::new();
     let (links, side_exits) = Default::default();
-    let mut emitter = Emitter { block, asm, exits, runtime, info, links, side_exits, passed: 0 };
+    let mut emitter =
+        Emitter { block, asm, exits, runtime, sections, info, links, side_exits, passed: 0 };
     emitter.body();
     for (branches, exit) in std::mem::take(&mut emitter.side_exits) {
         branches.into_iter().for_each(|branch| emitter.asm.bind(branch));
@@ -35,15 +46,16 @@ pub fn emit_entry(address: u64, otherwise: u32, asm: &mut Asm, runtime: &Runtime
     (asm.link(runtime.trap), address)
 }
 
-struct Emitter<'a, 'b> {
-    block: &'a Block,
-    asm: &'a mut Asm<'b>,
+pub(super) struct Emitter<'a, 'b> {
+    pub block: &'a Block,
+    pub asm: &'a mut Asm<'b>,
     exits: &'a mut Vec<Exit>,
-    runtime: &'a Runtime,
-    info: InstructionInfoFactory,
+    pub runtime: &'a Runtime,
+    pub sections: &'a Sections,
+    pub info: InstructionInfoFactory,
     links: Vec<Link>,
     /// Exits whose code goes after the body, with the branches that lead there.
-    side_exits: Vec<(Vec<Forward>, u32)>,
+    pub side_exits: Vec<(Vec<Forward>, u32)>,
     passed: u8,
 }
 
@@ -72,10 +84,12 @@ impl Emitter<'_, '_> {
         let (before, target) = (self.before(pc), instruction.near_branch_target());
         let mut exit = |kind, to| self.exit(kind, pc, bytes.len() as u8, to);
         match class {
-            Class::Plain | Class::Undefined if instruction.is_ip_rel_memory_operand() => {
-                self.relocate(instruction);
-            }
-            Class::Plain | Class::Undefined => self.asm.copy(pc, self.passed, bytes),
+            Class::Plain | Class::Undefined => match self.sections.at(pc) {
+                Some(section) if !self.info.info(instruction).used_memory().is_empty() => {
+                    self.guard(instruction, section)
+                }
+                _ => _ = self.plain(instruction),
+            },
             Class::Conditional => {
                 let exit = exit(ExitKind::Taken, target);
                 self.asm.mark(before, &[]);
@@ -150,11 +164,11 @@ impl Emitter<'_, '_> {
         matches!(class, Class::Plain | Class::Undefined | Class::Conditional | Class::Counted)
     }
 
-    fn before(&self, pc: u64) -> Stage {
+    pub(super) fn before(&self, pc: u64) -> Stage {
         Stage::Before { pc, passed: self.passed }
     }
 
-    fn exit(&mut self, kind: ExitKind, from: u64, len: u8, to: u64) -> u32 {
+    pub(super) fn exit(&mut self, kind: ExitKind, from: u64, len: u8, to: u64) -> u32 {
         self.exits.push(Exit { block: self.block.start, from, to, len, passed: self.passed, kind });
         self.exits.len() as u32 - 1
     }
@@ -172,7 +186,7 @@ impl Emitter<'_, '_> {
         }
     }
 
-    fn log(&mut self, exit: u32, saved: &[Reg]) {
+    pub(super) fn log(&mut self, exit: u32, saved: &[Reg]) {
         self.asm.log(exit, false);
         self.asm.mark(Stage::Logged, saved);
     }
@@ -222,17 +236,23 @@ impl Emitter<'_, '_> {
         self.asm.store(TARGET, Rax);
     }
 
-    /// The cache is too far away for a RIP-relative operand, so a register stands in for it.
-    fn relocate(&mut self, instruction: &Instruction) {
-        let before = self.before(instruction.ip());
+    /// Writes an instruction that is no branch, and returns the offset at which it has run.
+    pub(super) fn plain(&mut self, instruction: &Instruction) -> u32 {
+        let (pc, next) = (instruction.ip(), instruction.next_ip());
+        if !instruction.is_ip_rel_memory_operand() {
+            self.asm.copy(pc, self.passed, self.block.bytes_of(pc..next));
+            return self.asm.here();
+        }
+        // The cache is too far away for a RIP-relative operand, so a register stands in.
+        let before = self.before(pc);
         if instruction.code() == Code::Lea_r64_m {
             self.asm.mark(before, &[]);
             let register = instruction.op0_register().number() as u8;
-            return self.asm.set(register, instruction.ip_rel_memory_address());
+            self.asm.set(register, instruction.ip_rel_memory_address());
+            return self.asm.here();
         }
         let used = self.info.info(instruction).used_registers();
-        // None of these needs a REX prefix, which would rule out AH as an operand.
-        let free = [Reg::Rsi, Reg::Rdi, Reg::Rbx, Reg::Rdx, Rcx, Rax]
+        let free = BORROWABLE
             .into_iter()
             .find(|&reg| used.iter().all(|used| used.register().full_register() != register(reg)))
             .expect("no instruction uses six registers and memory");
@@ -240,8 +260,10 @@ impl Emitter<'_, '_> {
         self.asm.borrow(before, &[free]);
         self.address_through(free, &mut moved);
         self.encode(&moved);
-        self.asm.mark(self.before(instruction.next_ip()), &[free]);
+        let end = self.asm.here();
+        self.asm.mark(self.before(next), &[free]);
         self.asm.restore(&[free]);
+        end
     }
 
     fn address_through(&mut self, reg: Reg, instruction: &mut Instruction) {
@@ -256,48 +278,6 @@ impl Emitter<'_, '_> {
         encoder.set_buffer(std::mem::take(&mut self.asm.bytes));
         encoder.encode(instruction, 0).expect("it was decoded from a form that is no shorter");
         self.asm.bytes = encoder.take_buffer();
-    }
-
-    /// Compares the program's memory with the instructions from `first` on, as far as they are
-    /// sure to run unchanged, and returns the address after those.
-    ///
-    /// Unlike write protection, this also sees writes by the kernel and through other mappings.
-    fn check(&mut self, first: usize) -> u64 {
-        let instructions = &self.block.instructions[first..];
-        let start = instructions[0].0.ip();
-        let last = instructions.iter().find(|(i, class)| *class != Class::Plain || self.stores(i));
-        let end = last.map_or(self.block.addresses().end, |(last, _)| last.next_ip());
-
-        self.asm.borrow(self.before(start), &[Rax, Rcx]);
-        let width = 1 << (end - start).min(8).ilog2();
-        let load: &[u8] = match width {
-            1 => &[0x0f, 0xb6, 0x08], // movzx ecx, byte [rax]
-            2 => &[0x0f, 0xb7, 0x08], // movzx ecx, word [rax]
-            4 => &[0x8b, 0x08],       // mov ecx, [rax]
-            _ => &[0x48, 0x8b, 0x08], // mov rcx, [rax]
-        };
-        let mut failures = Vec::new();
-        for address in (start..end).step_by(width as usize).map(|at| at.min(end - width)) {
-            let mut expected = [0; 8];
-            expected[..width as usize]
-                .copy_from_slice(self.block.bytes_of(address..address + width));
-            self.asm.set(Rax as u8, address);
-            self.asm.raw(load);
-            self.asm.compare_rcx(u64::from_le_bytes(expected));
-            failures.push(self.asm.unless_rcx_is_zero(Asm::forward_jump));
-        }
-        self.asm.restore(&[Rax, Rcx]);
-        let exit = self.exit(ExitKind::Stale, start, 0, start);
-        self.side_exits.push((failures, exit));
-        end
-    }
-
-    /// Whether `instruction` may write to memory other than the top of the stack.
-    fn stores(&mut self, instruction: &Instruction) -> bool {
-        self.info.info(instruction).used_memory().iter().any(|memory| {
-            memory.base() != Register::RSP
-                && !matches!(memory.access(), OpAccess::Read | OpAccess::CondRead)
-        })
     }
 }
 

@@ -28,6 +28,10 @@ pub const TARGET: Slot = Slot(128);
 /// The next log entry, as a negative offset from the GS base. It is zero when the log is full.
 pub const CURSOR: Slot = Slot(136);
 pub const SCRATCH: Slot = Slot(144);
+/// The address of the thread's `rseq_cs` pointer, or of [`NO_RSEQ`] if it has registered none.
+pub const RSEQ: Slot = Slot(152);
+/// A stand-in that is never cleared.
+pub const NO_RSEQ: Slot = Slot(160);
 
 /// Log entries for the two ends of a system call. The TSC follows each, low half first.
 pub const ENTER: u32 = u32::MAX - 1;

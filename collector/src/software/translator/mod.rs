@@ -8,6 +8,7 @@ mod asm;
 mod block;
 mod cache;
 mod emit;
+mod guards;
 pub mod layout;
 mod runtime;
 

@@ -1,0 +1,68 @@
+//! Restartable sequences.
+//!
+//! The kernel would never find translated code inside a critical section. But when it preempts a
+//! thread outside of one, it clears the thread's `rseq_cs` pointer. So before each memory access in
+//! a section, translated code swaps in a descriptor of its own for just that instruction, and takes
+//! a cleared pointer as an abort. The recorder also aborts a section at any stop within it.
+
+use std::fs::File;
+use std::ops::Range;
+use std::os::unix::fs::FileExt;
+
+use rangemap::RangeMap;
+
+/// The offset of `rseq_cs` in `struct rseq`.
+pub const POINTER_OFFSET: u64 = 8;
+/// glibc's RSEQ_SIG.
+const USUAL_SIGNATURE: u32 = 0x5305_3053;
+
+/// A `struct rseq_cs` of the program.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Section {
+    pub descriptor: u64,
+    pub addresses: Range<u64>,
+    pub abort: u64,
+}
+
+/// The critical sections of one address space that translated code has named.
+#[derive(Clone, Debug)]
+pub struct Sections {
+    /// The four bytes before every abort handler.
+    pub signature: u32,
+    known: RangeMap<u64, Section>,
+}
+
+impl Default for Sections {
+    fn default() -> Self {
+        Self { signature: USUAL_SIGNATURE, known: RangeMap::new() }
+    }
+}
+
+impl Sections {
+    pub fn at(&self, pc: u64) -> Option<&Section> {
+        self.known.get(&pc)
+    }
+
+    pub fn forget(&mut self, addresses: Range<u64>) {
+        self.known.remove(addresses);
+    }
+
+    /// If a new section's descriptor is at `descriptor`, notes it and returns its addresses.
+    pub fn discover(&mut self, descriptor: u64, memory: &File) -> Option<Range<u64>> {
+        let mut fields = [[0; 8]; 4];
+        if descriptor < 1 << 16 || !descriptor.is_multiple_of(32) {
+            return None;
+        }
+        memory.read_exact_at(fields.as_flattened_mut(), descriptor).ok()?;
+        let [version_and_flags, start, len, abort] = fields.map(u64::from_ne_bytes);
+        let addresses = start..start.checked_add(len)?;
+        if version_and_flags != 0 || addresses.is_empty() || addresses.contains(&abort) {
+            return None;
+        }
+        let mut signature = [0; 4];
+        memory.read_exact_at(&mut signature, abort.checked_sub(4)?).ok()?;
+        let section = Section { descriptor, addresses: addresses.clone(), abort };
+        let new = signature == self.signature.to_ne_bytes() && self.at(start) != Some(&section);
+        new.then(|| self.known.insert(addresses.clone(), section)).map(|()| addresses)
+    }
+}
