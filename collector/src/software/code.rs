@@ -166,6 +166,10 @@ impl Code {
         pid: Pid,
         output: &mut Output,
     ) -> io::Result<Option<Missing>> {
+        // The thread that the file was opened for may have ended before others that share its memory.
+        if self.region(pc).is_err() {
+            self.maps = Maps::open(pid)?;
+        }
         let Some((addresses, region)) = self.region(pc)?.filter(|_| !self.examined.contains(&pc))
         else {
             return Ok(None);

@@ -93,9 +93,9 @@ impl Recorded {
 
     /// The instructions of the only thread.
     pub fn flow(&self) -> Vec<u64> {
-        let [flow] =
-            Vec::from_iter(self.flows().into_values()).try_into().ok().expect("one thread");
-        flow
+        let flows = self.flows();
+        assert_eq!(flows.len(), 1);
+        flows.into_values().next().unwrap()
     }
 }
 

@@ -1,6 +1,7 @@
 //! The software recorder, on the programs in `corpus/programs` and on real ones.
 #![cfg(all(target_os = "linux", target_arch = "x86_64"))]
 
+mod binary;
 mod exact;
 mod harness;
 mod real;

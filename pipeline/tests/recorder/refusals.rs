@@ -16,6 +16,7 @@ fn a_program_that_cannot_be_followed() {
         ("gs", "GS segment"),
         ("int80", "32-bit system call"),
         ("trap-flag", "single-steps"),
+        ("sandbox", "seccomp filter"),
         ("unmap", "recorder's memory"),
     ] {
         let recorded = record(program.command(&[deed]), None);

@@ -17,7 +17,6 @@ pub struct Stepped {
     pub flows: Vec<Vec<u64>>,
 }
 
-#[expect(clippy::zombie_processes, reason = "waitpid reaps it")]
 pub fn step(mut command: Command) -> Stepped {
     let mut file = tempfile::tempfile().unwrap();
     command.stdin(Stdio::null()).stdout(file.try_clone().unwrap());

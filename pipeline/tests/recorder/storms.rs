@@ -88,3 +88,11 @@ fn job_control_ignored_signals_and_an_exec_by_a_thread() {
     assert_eq!(recorded.status().code(), Some(0));
     assert!(count_threads(&recorded.path) >= 5);
 }
+
+#[test]
+fn threads_outlive_the_one_that_began_their_address_space() {
+    let Some(program) = Program::build(BARE, "orphans.c") else { return };
+    let recorded = record(program.command(&[]), None);
+    assert_eq!((recorded.status().code(), &recorded.stdout[..]), (None, &b"++"[..]));
+    assert_eq!(count_threads(&recorded.path), 3);
+}

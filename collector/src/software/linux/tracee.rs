@@ -32,9 +32,9 @@ impl Tracee {
         Ok(ptrace::setregs(self.pid(), *registers)?)
     }
 
-    /// The thread id that a clone or exec event is about.
-    pub fn related(self) -> io::Result<Self> {
-        Ok(Self(ptrace::getevent(self.pid())? as u32))
+    /// The number that comes with an event: a thread id, or the status of an exit.
+    pub fn message(self) -> io::Result<u32> {
+        Ok(ptrace::getevent(self.pid())? as u32)
     }
 
     /// Swaps the eight bytes at `address`, even in code.
@@ -129,12 +129,19 @@ impl Injector<'_> {
 
         let mut mask = 0;
         tracee.request_mask(libc::PTRACE_GETSIGMASK, &mut mask)?;
-        tracee.set_signal_mask(u64::MAX)?;
+        tracee.set_signal_mask(!(1 << (libc::SIGSYS - 1)))?;
         self.run_to_syscall()?;
         self.run_to_syscall()?;
         tracee.set_signal_mask(mask)?;
         match tracee.registers()?.rax as i64 {
-            error @ -4095..0 => Err(io::Error::from_raw_os_error(-error as i32)),
+            error @ -4095..0 => {
+                let error = io::Error::from_raw_os_error(-error as i32);
+                Err(io::Error::other(format!(
+                    "system call {number} in the program, to map its memory there: {error}"
+                )))
+            }
+            // So it looks if the program's own filter refused. Then SIGSYS comes before another call.
+            result if result == number => self.call(libc::SYS_brk, &[0]).map(|_| result as u64),
             result => Ok(result as u64),
         }
     }
@@ -146,6 +153,11 @@ impl Injector<'_> {
             self.tracee.request(libc::PTRACE_SYSCALL, signal)?;
             signal = match self.events.take(self.tracee)? {
                 Event::Syscall => return Ok(()),
+                Event::Exiting if self.tracee.message()? & 0x7f == libc::SIGSYS as u32 => {
+                    return Err(io::Error::other(
+                        "the program's seccomp filter does not let it map its memory there",
+                    ));
+                }
                 Event::Exiting | Event::Gone(_) => return Err(Errno::ESRCH.into()),
                 // SIGSTOP cannot be blocked. The thread's next pause reports the group stop again.
                 Event::Signal(signal) => signal,

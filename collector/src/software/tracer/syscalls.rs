@@ -80,15 +80,21 @@ pub fn end(space: &mut Space, tracee: Tracee) -> Result<()> {
     Ok(tracee.resume()?)
 }
 
-/// Other threads may translate the old code until the call has ended, so it is forgotten then.
+/// The old code is forgotten twice: now, as another thread may reuse the addresses before this one
+/// stops again, and at the end, as another may translate it meanwhile.
 /// A call that cannot make code, and touches none, needs no second stop.
-fn remap(space: &Space, mut ranges: Vec<Range<u64>>, makes_code: bool) -> Result<Option<Awaited>> {
+fn remap(
+    space: &mut Space,
+    mut ranges: Vec<Range<u64>>,
+    makes_code: bool,
+) -> Result<Option<Awaited>> {
     let arena = space.arena.addresses();
     ranges.retain(|range| !range.is_empty());
     if ranges.iter().any(|range| range.start < arena.end && arena.start < range.end) {
         return Err(Unsupported::Overwrite.into());
     }
     ranges.retain(|range| makes_code || space.code.is_executable(range));
+    ranges.iter().for_each(|range| space.forget(range.clone()));
     Ok((!ranges.is_empty()).then_some(Awaited::Remap(ranges)))
 }
 

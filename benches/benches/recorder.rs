@@ -1,0 +1,95 @@
+//! How much slower programs run under the software recorder, and whether its memory stays flat.
+
+#[cfg(all(target_os = "linux", target_arch = "x86_64"))]
+fn main() -> anyhow::Result<()> {
+    overhead::main()
+}
+
+#[cfg(not(all(target_os = "linux", target_arch = "x86_64")))]
+fn main() {}
+
+#[cfg(all(target_os = "linux", target_arch = "x86_64"))]
+mod overhead {
+    use std::fs;
+    use std::io;
+    use std::process::{Command, ExitStatus, Stdio};
+    use std::time::Instant;
+
+    use anyhow::{Result, ensure};
+    use nix::sys::resource::{UsageWho, getrusage};
+    use ptpipe::record::FrameSink;
+    use ptpipe_collector::software;
+
+    const RUNS: usize = 5;
+
+    const PYTHON: &str = "
+def fib(n): return n if n < 2 else fib(n - 1) + fib(n - 2)
+counts = {}
+for i in range(600000): counts[str(i % 5003)] = counts.get(str(i % 5003), 0) + 1
+print(fib(29), sorted(counts)[0])";
+
+    fn lua(rounds: u32) -> String {
+        format!(
+            "local function fib(n) if n < 2 then return n end return fib(n - 1) + fib(n - 2) end
+            for _ = 1, {rounds} do
+                local t = {{}}
+                for i = 1, 10000 do t[i] = tostring(i * 7919 % 10007) end
+                table.sort(t)
+                fib(25)
+            end"
+        )
+    }
+
+    fn command(line: &[&str]) -> Command {
+        let mut command = Command::new(line[0]);
+        command.args(&line[1..]).stdin(Stdio::null()).stdout(Stdio::null());
+        command
+    }
+
+    /// Frames are made in full, and dropped.
+    fn record(line: &[&str]) -> Result<ExitStatus> {
+        Ok(software::record(command(line), None, &mut FrameSink::new(io::sink()))?)
+    }
+
+    fn median_seconds(run: impl Fn() -> Result<ExitStatus>) -> Result<f64> {
+        let mut times = Vec::new();
+        for _ in 0..RUNS {
+            let start = Instant::now();
+            ensure!(run()?.success(), "the program failed");
+            times.push(start.elapsed());
+        }
+        times.sort();
+        Ok(times[RUNS / 2].as_secs_f64())
+    }
+
+    pub fn main() -> Result<()> {
+        // The peak never goes down, so this comes first.
+        for rounds in [4, 40] {
+            if record(&["lua5.4", "-e", &lua(rounds)]).is_ok() {
+                let peak = getrusage(UsageWho::RUSAGE_SELF)?.max_rss() as f64 / 1024.0;
+                println!("peak memory after {rounds} rounds of Lua: {peak:.1} MiB");
+            }
+        }
+
+        let input = tempfile::NamedTempFile::new()?;
+        let own_file = fs::read(std::env::current_exe()?)?;
+        fs::write(&input, Vec::from_iter(own_file.into_iter().cycle().take(8 << 20)))?;
+        let (input, lua) = (input.path().to_string_lossy(), lua(20));
+        let lines: [&[&str]; 4] = [
+            &["ls"],
+            &["gzip", "-c", &input],
+            &["lua5.4", "-e", &lua],
+            &["/usr/bin/python3", "-c", PYTHON],
+        ];
+        println!("{:18} {:>9} {:>9} {:>6}", "program", "native", "recorded", "ratio");
+        for line in lines {
+            let Ok(native) = median_seconds(|| Ok(command(line).status()?)) else {
+                println!("{:18} does not run here", line[0]);
+                continue;
+            };
+            let recorded = median_seconds(|| record(line))?;
+            println!("{:18} {native:8.3}s {recorded:8.3}s {:5.1}x", line[0], recorded / native);
+        }
+        Ok(())
+    }
+}
