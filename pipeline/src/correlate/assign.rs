@@ -9,17 +9,26 @@ use std::collections::BTreeMap;
 use ptpipe_decoder::ids::Tid;
 
 use super::timeline::Tenure;
-use super::window::{Run, Window};
+use super::window::Window;
+use crate::frame::Owner;
 
-/// The most partial paths that are followed at once. A window that needs more is left undecided.
-const MAX_PATHS: usize = 256;
+/// The steps of all paths that a window may take, and that each of its runs adds. One that needs
+/// more has too many possibilities to be decided anyway.
+const EFFORT: (usize, usize) = (20_000, 256);
 
 /// A tenure that overlaps the window.
 #[derive(Clone, Copy, Debug)]
 pub struct Candidate {
     pub tenure: Tenure,
+    pub owner: Owner,
     /// Where its thread last stopped before the window, and whether that was in this very tenure.
     pub stop: Option<(u64, bool)>,
+}
+
+impl Candidate {
+    fn tid(&self) -> Option<Tid> {
+        self.tenure.thread.map(|thread| thread.tid)
+    }
 }
 
 /// How badly a path fits, by order of weight.
@@ -34,30 +43,33 @@ struct Cost {
 }
 
 /// All that a path's future depends on.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 struct Situation {
     candidate: usize,
-    /// Where each thread that has run in this window stopped, if a later run starts there.
+    /// Where each thread that has run in this window stopped, as far as that matters to later runs.
     stops: BTreeMap<Tid, Option<u64>>,
 }
 
+#[derive(Default)]
 struct Node {
     cost: Cost,
     /// The nodes of the run before through which the best paths come.
     sources: Vec<usize>,
 }
 
-/// For each run, the candidates that the best paths give it, in order. Empty if there is no path.
+/// The situations that paths can be in after one run, in order.
+type Layer = Vec<(Situation, Node)>;
+
+/// For each run, in order, candidates that stand for all that the best paths give it.
 pub fn assign(window: &Window, candidates: &[Candidate]) -> Vec<Vec<usize>> {
-    let mut choices = vec![Vec::new(); window.runs.len()];
-    let Some(layers) = search(window, candidates) else {
-        choices.iter_mut().for_each(|choice| choice.extend(0..candidates.len()));
-        return choices;
+    let Some(layers) = Search::new(window, candidates).layers() else {
+        return all_that_fit(window, candidates);
     };
-    let last = layers.last().into_iter().flatten();
-    let best = last.clone().map(|(_, node)| node.cost).min();
+    let last = layers.last().map_or(&[][..], Vec::as_slice);
+    let best = last.iter().map(|(_, node)| node.cost).min();
     let mut alive: Vec<_> =
-        last.enumerate().filter(|(_, (_, node))| Some(node.cost) == best).map(|(i, _)| i).collect();
+        (0..last.len()).filter(|&node| Some(last[node].1.cost) == best).collect();
+    let mut choices = vec![Vec::new(); layers.len()];
     for (layer, choice) in layers.iter().zip(&mut choices).rev() {
         choice.extend(alive.iter().map(|&node| layer[node].0.candidate));
         choice.dedup();
@@ -68,89 +80,113 @@ pub fn assign(window: &Window, candidates: &[Candidate]) -> Vec<Vec<usize>> {
     choices
 }
 
-/// For each run, the situations that paths can be in after it, in order.
-fn search(window: &Window, candidates: &[Candidate]) -> Option<Vec<Vec<(Situation, Node)>>> {
-    if candidates.len() > MAX_PATHS {
-        return None;
-    }
-    let last_start: BTreeMap<u64, usize> =
-        window.runs.iter().zip(0..).filter_map(|(run, i)| Some((run.ip?, i))).collect();
-    let origin = (
-        Situation { candidate: 0, stops: BTreeMap::new() },
-        Node { cost: Cost::default(), sources: Vec::new() },
-    );
-    let mut layers: Vec<Vec<(Situation, Node)>> = Vec::new();
-    for (index, run) in window.runs.iter().enumerate() {
-        let matters = |stop: &u64| last_start.get(stop).is_some_and(|&last| last > index);
-        let mut layer = BTreeMap::<Situation, Node>::new();
-        for (source, (from, node)) in
-            layers.last().map_or(std::slice::from_ref(&origin), Vec::as_slice).iter().enumerate()
-        {
-            for (candidate, choice) in candidates.iter().enumerate().skip(from.candidate) {
-                if !fits(window, index, choice.tenure) {
-                    continue;
-                }
-                let before = index
-                    .checked_sub(1)
-                    .filter(|_| candidate == from.candidate)
-                    .map(|i| &window.runs[i]);
-                let cost = cost(node.cost, window, run, choice, before, from);
-                let mut stops = from.stops.clone();
-                stops.extend(choice.tenure.thread.map(|thread| (thread.tid, run.resume)));
-                stops.values_mut().for_each(|stop| *stop = stop.filter(matters));
-                // No stop is as good as no entry, unless it hides a stop from before the window.
-                let hides = |tid| {
-                    candidates.iter().any(|c| {
-                        c.tenure.thread.is_some_and(|t| t.tid == tid)
-                            && c.stop.is_some_and(|(ip, _)| matters(&ip))
-                    })
-                };
-                stops.retain(|&tid, stop| stop.is_some() || hides(tid));
-                let node = layer
-                    .entry(Situation { candidate, stops })
-                    .or_insert(Node { cost, sources: Vec::new() });
-                if cost < node.cost {
-                    *node = Node { cost, sources: Vec::new() };
-                }
-                node.sources.extend((cost == node.cost).then_some(source));
-            }
-        }
-        if layer.len() > MAX_PATHS {
-            return None;
-        }
-        layers.push(layer.into_iter().collect());
-    }
-    Some(layers)
+/// For each run, the first and the last candidate that fit, and one with another owner.
+fn all_that_fit(window: &Window, candidates: &[Candidate]) -> Vec<Vec<usize>> {
+    let sample = |run| {
+        let fitting =
+            (0..candidates.len()).filter(|&index| fits(window, run, candidates[index].tenure));
+        let Some(first) = fitting.clone().next() else { return Vec::new() };
+        let other =
+            fitting.clone().find(|&index| candidates[index].owner != candidates[first].owner);
+        let mut sample: Vec<_> =
+            [first].into_iter().chain(other).chain(fitting.rev().take(1)).collect();
+        sample.dedup();
+        sample
+    };
+    let (last, middle) = (window.runs.len() - 1, sample(1));
+    (0..=last)
+        .map(|run| if run == 0 || run == last { sample(run) } else { middle.clone() })
+        .collect()
 }
 
 /// A run that is under way at a timestamp belongs to whoever had the CPU then.
-fn fits(window: &Window, index: usize, tenure: Tenure) -> bool {
-    let at_start = index == 0 && window.on_at_start;
-    let at_end = index + 1 == window.runs.len() && window.on_at_end;
+fn fits(window: &Window, run: usize, tenure: Tenure) -> bool {
+    let at_start = run == 0 && window.on_at_start;
+    let at_end = run + 1 == window.runs.len() && window.on_at_end;
     (!at_start || tenure.since <= window.since) && (!at_end || tenure.until >= window.until)
 }
 
-/// The cost after giving `run` to `choice`, which the run `before` had too, if that is set.
-fn cost(
-    mut cost: Cost,
-    window: &Window,
-    run: &Run,
-    choice: &Candidate,
-    before: Option<&Run>,
-    from: &Situation,
-) -> Cost {
-    let in_window = choice.tenure.thread.and_then(|thread| from.stops.get(&thread.tid));
-    let stop = match (before, in_window) {
-        (Some(before), _) => before.resume.map(|ip| (ip, true)),
-        (None, Some(stop)) => stop.map(|ip| (ip, false)),
-        (None, None) => choice.stop,
-    };
-    match (run.ip, stop) {
-        (Some(ip), Some((stop, _))) if ip == stop => cost.matches.0 += 1,
-        // Between two tenures it may have run on a CPU that was not traced.
-        (Some(_), Some((_, same_tenure))) => cost.breaks += u32::from(same_tenure),
-        _ => {}
+struct Search<'a> {
+    window: &'a Window,
+    candidates: &'a [Candidate],
+    /// The last run that starts at each address.
+    last_start: BTreeMap<u64, usize>,
+    /// For each thread, the last run that starts where it stopped before the window.
+    last_resumption: BTreeMap<Tid, usize>,
+}
+
+impl<'a> Search<'a> {
+    fn new(window: &'a Window, candidates: &'a [Candidate]) -> Self {
+        let starts = window.runs.iter().zip(0..).filter_map(|(run, index)| Some((run.ip?, index)));
+        let last_start: BTreeMap<_, _> = starts.collect();
+        let resumption =
+            |candidate: &Candidate| Some((candidate.tid()?, *last_start.get(&candidate.stop?.0)?));
+        Self {
+            window,
+            candidates,
+            last_resumption: candidates.iter().filter_map(resumption).collect(),
+            last_start,
+        }
     }
-    cost.late += u32::from(window.restarts && choice.tenure.until >= window.until);
-    cost
+
+    fn layers(&self) -> Option<Vec<Layer>> {
+        let mut effort = EFFORT.0 + EFFORT.1 * self.window.runs.len();
+        let (origin, mut layers) = (vec![Default::default()], Vec::new());
+        for run in 0..self.window.runs.len() {
+            let before: &Layer = layers.last().unwrap_or(&origin);
+            effort = effort.checked_sub(before.len() * self.candidates.len())?;
+            let mut layer = BTreeMap::<Situation, Node>::new();
+            for (source, (from, node)) in before.iter().enumerate() {
+                let fitting = (from.candidate..self.candidates.len())
+                    .filter(|&to| fits(self.window, run, self.candidates[to].tenure));
+                for to in fitting {
+                    let cost = self.cost(node.cost, from, run, to);
+                    let node = layer
+                        .entry(self.situation(from, run, to))
+                        .or_insert(Node { cost, sources: Vec::new() });
+                    if cost < node.cost {
+                        *node = Node { cost, sources: Vec::new() };
+                    }
+                    node.sources.extend((cost == node.cost).then_some(source));
+                }
+            }
+            layers.push(layer.into_iter().collect());
+        }
+        Some(layers)
+    }
+
+    /// The situation after giving `run` to `candidate`.
+    fn situation(&self, from: &Situation, run: usize, candidate: usize) -> Situation {
+        let mut stops = from.stops.clone();
+        stops.extend(
+            self.candidates[candidate].tid().map(|tid| (tid, self.window.runs[run].resume)),
+        );
+        let is_later = |other: Option<&usize>| other.is_some_and(|&other| other > run);
+        stops.retain(|tid, stop| {
+            *stop = stop.filter(|ip| is_later(self.last_start.get(ip)));
+            // No stop is as good as no entry, unless it hides a stop from before the window.
+            stop.is_some() || is_later(self.last_resumption.get(tid))
+        });
+        Situation { candidate, stops }
+    }
+
+    /// The cost after giving `run` to `candidate`.
+    fn cost(&self, mut cost: Cost, from: &Situation, run: usize, candidate: usize) -> Cost {
+        let (window, choice) = (self.window, &self.candidates[candidate]);
+        let stop = match choice.tid().and_then(|tid| from.stops.get(&tid)) {
+            _ if run > 0 && candidate == from.candidate => {
+                window.runs[run - 1].resume.map(|ip| (ip, true))
+            }
+            Some(stop) => stop.map(|ip| (ip, false)),
+            None => choice.stop,
+        };
+        match (window.runs[run].ip, stop) {
+            (Some(ip), Some((stop, _))) if ip == stop => cost.matches.0 += 1,
+            // Between two tenures it may have run on a CPU that was not traced.
+            (Some(_), Some((_, same_tenure))) => cost.breaks += u32::from(same_tenure),
+            _ => {}
+        }
+        cost.late += u32::from(window.restarts && choice.tenure.until >= window.until);
+        cost
+    }
 }

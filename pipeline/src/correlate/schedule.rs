@@ -110,20 +110,10 @@ impl Schedule {
             true => self.kernel_tenure(cpu, window).into_iter().collect(),
             false => self.tenures(cpu, window).collect(),
         };
-        let candidate = |tenure: Tenure| {
-            let here = (tenure.since, place(window.runs[0].offset));
-            let stops = tenure.thread.and_then(|thread| self.stops.get_mut(&thread.tid));
-            let last = stops.and_then(|stops| {
-                stops.remove(&here);
-                stops.range(..here).next_back()
-            });
-            let stop = last.and_then(|(&(since, _), &ip)| Some((ip?, since == tenure.since)));
-            // If it resumes there just after the window, a run from there inside it is a coincidence.
-            let resumes_later =
-                |ip| window.restarts && tenure.until >= window.until && window.next_ip == Some(ip);
-            Candidate { tenure, stop: stop.filter(|&(ip, _)| !resumes_later(ip)) }
-        };
-        let candidates: Vec<_> = tenures.into_iter().map(candidate).collect();
+        let candidates: Vec<_> = tenures
+            .into_iter()
+            .map(|tenure| self.candidate(tenure, place(window.runs[0].offset), window))
+            .collect();
         let choices = match candidates.len() {
             count @ (0 | 1) => vec![(0..count).collect(); window.runs.len()],
             _ => assign(window, &candidates),
@@ -131,7 +121,7 @@ impl Schedule {
         let mut shares = Vec::with_capacity(choices.len());
         for (run, choice) in window.runs.iter().zip(choices) {
             let tenures = || choice.iter().map(|&index| candidates[index].tenure);
-            let owners = || tenures().map(|tenure| self.owner(tenure));
+            let owners = || choice.iter().map(|&index| candidates[index].owner);
             let owner = owners().next().filter(|&first| owners().all(|other| other == first));
             let since = tenures().map(|tenure| tenure.since).min().unwrap_or(window.since);
             let until = tenures().map(|tenure| tenure.until).max().unwrap_or(window.until);
@@ -146,6 +136,24 @@ impl Schedule {
             }
         }
         shares
+    }
+
+    /// `offset` is that of the window's first run.
+    fn candidate(&mut self, tenure: Tenure, offset: u64, window: &Window) -> Candidate {
+        let stops = tenure.thread.and_then(|thread| self.stops.get_mut(&thread.tid));
+        let last = stops.and_then(|stops| {
+            stops.remove(&(tenure.since, offset));
+            stops.range(..(tenure.since, offset)).next_back()
+        });
+        let stop = last.and_then(|(&(since, _), &ip)| Some((ip?, since == tenure.since)));
+        // If it resumes there just after the window, a run from there inside it is a coincidence.
+        let resumes_later =
+            |ip| window.restarts && tenure.until >= window.until && window.next_ip == Some(ip);
+        Candidate {
+            tenure,
+            owner: self.owner(tenure),
+            stop: stop.filter(|&(ip, _)| !resumes_later(ip)),
+        }
     }
 
     fn note_stop(&mut self, tenure: Tenure, offset: u64, ip: Option<u64>) {

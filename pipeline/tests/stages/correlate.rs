@@ -220,3 +220,12 @@ fn with_kernel_code_the_thread_changes_in_mid_flow() {
     // Tracing restarts before the record of the switch is written.
     assert_eq!(kernel(">B10 <B20 >A25 <A30", "psb21 on1 tsc23 tsc26 stop2 tsc29"), "A");
 }
+
+#[test]
+fn among_thousands_of_executions_a_run_at_a_timestamp_still_has_its_owner() {
+    let busy: String = (0..3000)
+        .map(|turn| format!(">{0}{1} <{0}{1} ", ["B", "C"][turn % 2], 10 + turn))
+        .collect();
+    let packets = format!("psb5 {}on1 psb5050@2", "on7 syscall ".repeat(500));
+    assert_eq!(owners(&format!("{busy} >A5000 <A5100"), &packets), "?A A");
+}
