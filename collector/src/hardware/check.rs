@@ -22,6 +22,7 @@ impl Machine {
     /// The events are never enabled. Without PT a software event tries the permissions.
     pub fn check(&self) -> Vec<Finding> {
         let pmu = self.pmu();
+        let permitted = if pmu.is_ok() { "permitted" } else { "permitted, were there PT" };
         let try_open = |kernel: bool, place: Place<'_>| {
             let mut attr = match &pmu {
                 Ok(pmu) => perf::attr(pmu.kind, EventSpec::default().resolve(pmu, None)?.bits),
@@ -29,11 +30,11 @@ impl Machine {
             };
             attr.set_disabled(1);
             attr.set_exclude_kernel((!kernel).into());
-            self.open(&attr, place).map(|_| "permitted".to_owned())
+            self.open(&attr, place).map(|_| permitted.to_owned())
         };
         let cpus = self.online_cpus().and_then(|online| {
             online.iter().try_for_each(|cpu| try_open(false, Place::Cpu(cpu, None)).map(drop))?;
-            Ok(format!("permitted on CPUs {online}"))
+            Ok(format!("{permitted}; CPUs {online} are online"))
         });
         let memory = self.lockable().map_or("no limit".into(), |bytes| {
             format!(

@@ -51,11 +51,13 @@ pub fn file(mapping: &Mapping) -> Option<File> {
         process.join("exe"),
         process.join(format!("map_files/{start:x}-{:x}", start + len)),
     ];
-    let is_mapped = |file: &File| match &image.build_id[..] {
-        [] => file.metadata().is_ok_and(|metadata| metadata.ino() == image.version),
-        id => {
-            object::File::parse(&ReadCache::new(file)).and_then(|elf| elf.build_id())
-                == Ok(Some(id))
+    let is_mapped = |file: &File| {
+        let cache = ReadCache::new(file);
+        match (object::File::parse(&cache), &image.build_id[..]) {
+            // A memfd or a nameless temporary file holds generated code, which goes on changing.
+            (Err(_), _) if image.path.ends_with(b" (deleted)") => false,
+            (_, []) => file.metadata().is_ok_and(|metadata| metadata.ino() == image.version),
+            (elf, id) => elf.and_then(|elf| elf.build_id()) == Ok(Some(id)),
         }
     };
     let open = |place| File::options().read(true).custom_flags(libc::O_NONBLOCK).open(place).ok();

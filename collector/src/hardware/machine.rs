@@ -90,7 +90,9 @@ impl Machine {
         let driver: &dyn Driver = if attr.type_ < PERF_TYPE_MAX { &Linux } else { &*self.driver };
         driver.open(attr, place).map_err(|source| {
             let what = match place {
-                Place::Thread(tid) | Place::ThreadOn(tid, _) if tid.0 == 0 => "anything".into(),
+                Place::Thread(tid) | Place::ThreadOn(tid, _) if tid.0 == 0 => {
+                    "our own process".into()
+                }
                 Place::Thread(tid) | Place::ThreadOn(tid, _) => format!("thread {tid}"),
                 Place::Cpu(cpu, _) => format!("CPU {cpu}"),
             };

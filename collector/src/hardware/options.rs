@@ -16,7 +16,7 @@ pub(super) const LARGEST_BUFFER: u64 = 4 << 30;
 /// What to record. The threads and processes that it starts are recorded too.
 #[derive(Debug)]
 pub enum Target {
-    /// A command, from its exec to its exit.
+    /// A command, from its exec until it and its descendants have ended.
     Command(Box<Command>),
     /// A running process.
     Process(Pid),

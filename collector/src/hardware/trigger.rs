@@ -15,7 +15,9 @@ use super::tracker::Tracker;
 use crate::Snapshot;
 
 pub struct Trigger {
-    symbol: String,
+    pub symbol: String,
+    /// Whether any process has mapped it.
+    pub found: bool,
     snapshot: Snapshot,
     /// Where functions of that name are, in each image that was searched.
     offsets: FxHashMap<ImageName, Vec<u64>>,
@@ -29,6 +31,7 @@ impl Trigger {
     pub fn of(snapshot: &Snapshot) -> Option<Self> {
         Some(Self {
             symbol: snapshot.trigger.clone()?,
+            found: false,
             snapshot: snapshot.clone(),
             offsets: FxHashMap::default(),
             armed: FxHashSet::default(),
@@ -50,6 +53,7 @@ impl Trigger {
             if let Some(at) = offset.checked_sub(mapping.offset).filter(|&at| at < mapping.len)
                 && self.armed.insert((pid, mapping.start + at))
             {
+                self.found = true;
                 self.set(host, tracker, pid, mapping.start + at)?;
             }
         }
@@ -78,13 +82,5 @@ impl Trigger {
     /// Notes that a process has lost its mappings.
     pub fn forget(&mut self, pid: Pid) {
         self.armed.retain(|&(armed, _)| armed != pid);
-    }
-
-    /// What to say of a trigger that never fired.
-    pub fn regret(self) -> String {
-        match self.offsets.values().any(|offsets| !offsets.is_empty()) {
-            true => format!("the trigger {} was never called", self.symbol),
-            false => format!("no file that the target mapped has the trigger {}", self.symbol),
-        }
     }
 }

@@ -143,6 +143,11 @@ impl Engine {
         if config.kernel {
             self.announce_kernel();
         }
+        if let (None, Some(Trigger { symbol, found: false, .. })) = (&held, &self.trigger) {
+            self.out.warn(format!(
+                "no file of the target defines {symbol:?}; waiting for one to be mapped"
+            ));
+        }
         if let Some(held) = held {
             let wanted = per_cpu || self.trigger.is_some();
             let followed = wanted && self.follower.seize(Tid(held.pid.0)).is_ok();
@@ -179,6 +184,8 @@ impl Engine {
         self.host.wait(if late { SHORT_NAP } else { NAP }).context(|| "wait for events")?;
         self.attend()?;
         self.drain()?;
+        let running = self.command.as_ref().is_some_and(|command| command.status.is_none());
+        self.done |= !running && self.tracker.is_deserted();
         for request in self.signals.as_mut().map(Signals::pending).unwrap_or_default() {
             match request {
                 Request::Snapshot if !self.done => self.snapshot()?,
@@ -195,14 +202,23 @@ impl Engine {
     /// Passes on all that is left.
     pub fn finish(&mut self) -> Result<(), Error> {
         self.stop()?;
-        if let Some(warning) = self.trigger.take().map(Trigger::regret) {
-            self.out.warn(warning);
-        }
         if !self.mapped && self.command.as_ref().is_some_and(|command| command.status.is_some()) {
             self.out
                 .warn("nothing was traced: the kernel hides setuid and unreadable programs".into());
         }
-        self.snapshot()
+        self.snapshot()?;
+        match self.trigger.take() {
+            Some(Trigger { symbol, found: false, .. }) => {
+                return Err(Error::Invalid(format!(
+                    "the target mapped no file that defines the trigger {symbol:?}"
+                )));
+            }
+            Some(Trigger { symbol, .. }) => {
+                self.out.warn(format!("the trigger {symbol:?} was never called"))
+            }
+            None => {}
+        }
+        Ok(())
     }
 
     /// Closes everything, and hands over the launched command.
@@ -285,7 +301,7 @@ impl Engine {
                     if let Some(command) = &mut self.command
                         && command.pid.0 == tid.0
                     {
-                        (command.status, self.done) = (Some(status), true);
+                        command.status = Some(status);
                     }
                 }
             }
@@ -319,7 +335,6 @@ impl Engine {
             }
         }
         self.tick = (Instant::now(), now, watermark.max(prepared));
-        self.done |= self.command.is_none() && self.tracker.is_deserted();
         Ok(())
     }
 }

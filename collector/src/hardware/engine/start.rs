@@ -272,6 +272,10 @@ impl Engine {
         let enabled = buffer.and_then(|buffer| {
             buffer.control(Control::Enable).context(|| "start tracing").map(|()| buffer)
         });
+        if !late && enabled.as_ref().is_err_and(|error| error.errno() == Some(libc::ESRCH)) {
+            // It was killed before it could run.
+            return;
+        }
         if late || enabled.is_err() {
             self.out.pass(Record::Loss(stream));
         }
