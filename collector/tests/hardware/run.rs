@@ -59,7 +59,8 @@ impl Log {
     }
 }
 
-struct Shared(Arc<Mutex<Log>>);
+#[derive(Default)]
+pub struct Shared(Arc<Mutex<Log>>);
 
 impl Sink for Shared {
     fn record(&mut self, record: Record<'_>) -> io::Result<()> {

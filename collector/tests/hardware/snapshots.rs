@@ -3,14 +3,14 @@
 use std::process::Command;
 
 use ptpipe_collector::Snapshot;
-use ptpipe_collector::hardware::{Mode, Options, Target};
+use ptpipe_collector::hardware::{Mode, Options, Recorder, Target};
 use ptpipe_decoder::ids::Stream;
 
 use crate::rig::pmu::{SKYLAKE, Simulator};
 use crate::rig::puppet::{PROGRAM, Puppet, asleep, known_loop};
 use crate::rig::rings::now;
 use crate::rig::{cpus, eventually};
-use crate::run::{Run, assert_says, mode, noise};
+use crate::run::{Run, Shared, assert_says, mode, noise};
 
 const RING: usize = 16 << 10;
 
@@ -147,16 +147,22 @@ fn a_trigger_in_a_library_that_is_loaded_later_is_armed_then() {
 }
 
 #[test]
-fn a_trigger_that_never_comes_is_reported() {
+fn a_trigger_that_is_never_called_is_a_warning_and_one_that_is_nowhere_an_error() {
     require!(perf);
-    for (symbol, expected) in
-        [("known_loop", "was never called"), ("no_such_thing", "no file that")]
-    {
-        let (mut puppet, _, mut run) = Run::launch(snapshot(Mode::Inherited, Some(symbol)));
-        puppet.dismiss();
-        run.ended();
-        assert_says(run.log().warnings.last().unwrap(), expected);
-    }
+    let (mut puppet, _, mut run) = Run::launch(snapshot(Mode::Inherited, Some("known_loop")));
+    puppet.dismiss();
+    run.ended();
+    assert_says(run.log().warnings.last().unwrap(), "was never called");
+
+    let (_puppet, target) = Puppet::running();
+    let machine = Simulator::new(SKYLAKE).machine();
+    let recorder =
+        Recorder::start(machine, target, snapshot(Mode::Inherited, Some("absent"))).unwrap();
+    recorder.session().finish();
+    let mut warnings = String::new();
+    let error = recorder.run(&mut Shared::default(), |warning| warnings += warning).unwrap_err();
+    assert_says(warnings, "waiting for one to be mapped");
+    assert_says(error, "no file that defines the trigger \"absent\"");
 }
 
 #[test]

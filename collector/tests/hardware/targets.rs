@@ -8,13 +8,13 @@ use object::Object;
 use ptpipe_collector::hardware::{Error, Mode, Options, Target};
 use ptpipe_decoder::clock::Tsc;
 use ptpipe_decoder::ids::{Pid, Stream, Thread, Tid};
-use ptpipe_decoder::sideband::{Change, Edge};
+use ptpipe_decoder::sideband::{Change, Edge, Sideband};
 
 use crate::rig::pmu::{SKYLAKE, Simulator};
 use crate::rig::puppet::{PROGRAM, Puppet};
 use crate::rig::rings::now;
 use crate::rig::{cpus, eventually};
-use crate::run::{Run, assert_says, is_ptraced, mode};
+use crate::run::{Log, Run, assert_says, is_ptraced, mode};
 
 #[test]
 fn a_command_is_followed_from_its_exec_into_its_threads_and_children() {
@@ -55,6 +55,61 @@ fn a_command_is_followed_from_its_exec_into_its_threads_and_children() {
                 .any(|(name, bytes)| name.path == b"[vdso]" && bytes.starts_with(b"\x7fELF"))
         );
     }
+}
+
+#[test]
+fn a_child_that_outlives_the_command_is_followed_to_its_end() {
+    require!(perf);
+    for layout in [Mode::Inherited, Mode::PerThread] {
+        let mut command = Command::new("sh");
+        command.args(["-c", "(sleep 0.3; exec true) & exit 3"]);
+        let mut run = Run::start(Target::Command(command.into()), mode(layout));
+        assert_eq!(run.ended().unwrap().code(), Some(3));
+        let is_true =
+            |s: &Sideband| matches!(&s.change, Change::Name { name, .. } if name == "true");
+        assert!(run.log().sideband.iter().any(is_true));
+    }
+}
+
+#[test]
+fn a_process_that_keeps_starting_threads_can_be_attached_to_and_left() {
+    require!(perf);
+    let (mut puppet, _) = Puppet::running();
+    let (pid, parent) = (puppet.pid(), puppet.thread("churn"));
+    for layout in [Mode::Inherited, Mode::PerThread, Mode::PerThread] {
+        let mut run = Run::start(
+            Target::Process(pid),
+            Options { buffer_size: Some(16 << 10), ..mode(layout) },
+        );
+        let births = |log: &Log| {
+            let is_birth =
+                |s: &&Sideband| matches!(s.change, Change::Fork { parent: p, .. } if p == parent);
+            log.sideband.iter().filter(is_birth).count()
+        };
+        eventually(|| (births(&run.log()) > 30).then_some(()));
+        run.finish();
+        let log = run.log();
+        assert!(log.warnings.is_empty() && log.trace.is_empty(), "{:?}", log.warnings);
+        eventually(|| (!is_ptraced(pid) && !is_ptraced(Pid(parent.tid.0))).then_some(()));
+    }
+    puppet.thread("brief");
+}
+
+#[test]
+fn the_code_of_a_deleted_program_is_still_recorded() {
+    require!(perf);
+    let dir = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
+    let path = dir.path().join("upgraded");
+    std::fs::hard_link(&*PROGRAM, &path).unwrap();
+    let mut puppet = Puppet::running_as(&path);
+    let (pid, address) = (puppet.pid(), puppet.ask("address"));
+    std::fs::remove_file(&path).unwrap();
+    std::fs::write(&path, "another version").unwrap();
+    let mut run = Run::start(Target::Process(pid), Options::default());
+    run.finish();
+    let log = run.log();
+    let image = &log.mapping(pid, address).1.image;
+    assert!(log.images.contains_key(image) && !image.build_id.is_empty());
 }
 
 #[test]

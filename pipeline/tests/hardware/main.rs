@@ -5,5 +5,7 @@
 #[path = "../../../collector/tests/hardware/rig/mod.rs"]
 mod rig;
 
+mod command_line;
 mod flows;
+mod real;
 mod saved;

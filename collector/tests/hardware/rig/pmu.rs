@@ -7,7 +7,7 @@
 use std::fs;
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
 
 use memmap2::MmapRaw;
@@ -80,6 +80,10 @@ impl Simulator {
         fs::remove_dir_all(self.root.path().join(PMU_DIR)).unwrap();
     }
 
+    pub fn root(&self) -> &Path {
+        self.root.path()
+    }
+
     pub fn machine(self: &Arc<Self>) -> Machine {
         Machine::new(self.root.path(), Arc::clone(self) as _)
     }
@@ -117,6 +121,8 @@ pub struct Simulated {
 #[derive(Default)]
 pub struct State {
     pub filter: String,
+    /// The size of the AUX area, and whether it overwrites itself.
+    pub mapped: Option<(u64, bool)>,
     pub rings: Option<Rings>,
     /// With the descriptor by which the recorder knows the event.
     stand_in: Option<(Box<dyn Event>, RawFd)>,
@@ -226,6 +232,7 @@ impl Event for Handle {
             return state.rings.insert(rings).map_status();
         }
         let real = stand_in.map(0, 4096 + len, true)?;
+        state.mapped = Some((len, !writable));
         let rings = state.rings.as_mut().unwrap();
         let aux = rings.map_aux(offset, len, !writable, real);
         rings.write(self.first_trace);

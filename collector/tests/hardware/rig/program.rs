@@ -60,12 +60,31 @@ fn main() {
                 }
             }),
             "hit" => spawn(|| unsafe { known_loop(1) }),
+            "loop" => {
+                let rounds = argument.parse().unwrap();
+                let work = move || unsafe {
+                    known_loop(rounds);
+                    gettid()
+                };
+                thread::spawn(work).join().unwrap() as usize
+            }
+            "churn" => spawn(|| {
+                loop {
+                    thread::spawn(|| {}).join().unwrap()
+                }
+            }),
             "child" => {
                 let mut child = Command::new("true").spawn().unwrap();
                 child.wait().unwrap();
                 child.id() as usize
             }
-            "exec" => spawn(|| panic!("{}", Command::new("/proc/self/exe").exec())),
+            "exec" => {
+                let exec = || {
+                    println!("{}", unsafe { gettid() });
+                    Command::new("/proc/self/exe").exec()
+                };
+                panic!("{:?}", thread::spawn(exec).join())
+            }
             "cpu" => {
                 let (cpu, mut mask) = (argument.parse::<usize>().unwrap(), [0; 128]);
                 mask[cpu / 64] = 1 << (cpu % 64);
@@ -80,11 +99,6 @@ fn main() {
             _ => panic!("unknown order {order}"),
         };
         println!("{answer}");
-        if order == "exec" {
-            loop {
-                thread::park()
-            }
-        }
     }
     std::process::exit(7);
 }

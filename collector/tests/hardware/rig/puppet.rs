@@ -33,26 +33,31 @@ pub struct Puppet {
 
 impl Puppet {
     /// A puppet that is yet to run, and its command.
-    pub fn command() -> (Self, Command) {
+    fn command(program: &Path) -> (Self, Command) {
         let ((input, orders), (answers, output)) =
             (std::io::pipe().unwrap(), std::io::pipe().unwrap());
-        let mut command = Command::new(&*PROGRAM);
+        let mut command = Command::new(program);
         command.stdin(input).stdout(output);
         (Self { orders: Some(orders), answers: BufReader::new(answers), child: None }, command)
     }
 
     /// A puppet for the recorder to launch.
     pub fn launched() -> (Self, Target) {
-        let (puppet, command) = Self::command();
+        let (puppet, command) = Self::command(&PROGRAM);
         (puppet, Target::Command(command.into()))
     }
 
     /// A running puppet for the recorder to attach to.
     pub fn running() -> (Self, Target) {
-        let (mut puppet, mut command) = Self::command();
-        puppet.child = Some(command.spawn().unwrap());
+        let mut puppet = Self::running_as(&PROGRAM);
         let target = Target::Process(puppet.pid());
         (puppet, target)
+    }
+
+    pub fn running_as(program: &Path) -> Self {
+        let (mut puppet, mut command) = Self::command(program);
+        puppet.child = Some(command.spawn().unwrap());
+        puppet
     }
 
     pub fn ask(&mut self, order: &str) -> u64 {
