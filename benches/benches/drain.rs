@@ -15,8 +15,9 @@ use ptpipe_collector::hardware::{Mode, Options, Recorder};
 use rig::pmu::{SKYLAKE, Simulator};
 use rig::puppet::Puppet;
 
-/// Less than the recorder queues, so none of it can be dropped.
 const BATCH: u64 = 128 << 20;
+/// How far the ring may be ahead of the pipe's reader, so that the rate is one that can be kept up.
+const LEAD: u64 = 16 << 20;
 const BURST: usize = 256 << 10;
 
 fn pause() {
@@ -58,14 +59,16 @@ fn drain(criterion: &mut Criterion) {
             .sample_size(20);
         group.bench_function("ring to pipe", |bencher| {
             bencher.iter(|| {
-                let goal = arrived.load(Relaxed) + BATCH;
-                for _ in 0..BATCH / BURST as u64 {
-                    while event.rings(|rings| rings.room()) < BURST as u64 {
+                let start = arrived.load(Relaxed);
+                for position in (start..start + BATCH).step_by(BURST) {
+                    while event.rings(|rings| rings.room()) < BURST as u64
+                        || arrived.load(Relaxed) + LEAD < position
+                    {
                         pause();
                     }
                     assert_eq!(event.rings(|rings| rings.write(&burst)), BURST);
                 }
-                while arrived.load(Relaxed) < goal {
+                while arrived.load(Relaxed) < start + BATCH {
                     pause();
                 }
             });

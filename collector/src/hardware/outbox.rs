@@ -6,7 +6,7 @@ use std::io;
 use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::mpsc::{self, Receiver, Sender};
+use std::sync::mpsc::{self, Receiver, Sender, SyncSender};
 
 use ptpipe_decoder::clock::Tsc;
 use ptpipe_decoder::ids::Stream;
@@ -14,6 +14,10 @@ use ptpipe_decoder::sideband::{Change, ImageName, Sideband};
 
 use crate::{Content, Record, Sink};
 
+/// The most drained bytes in one record. Each piece frees its room at once, and stays in the cache.
+pub const PIECE: u64 = 256 << 10;
+/// How many pieces' memory is kept for reuse. Faulting in new memory costs more than all the copying.
+const SPARES: usize = 128;
 /// With this many bytes waiting, further trace is dropped.
 const TRACE_BACKLOG: usize = 256 << 20;
 /// With this many, switch records are too. The trace that was kept needs its own.
@@ -30,21 +34,6 @@ pub enum Message {
 }
 
 impl Message {
-    pub fn deliver(self, sink: &mut dyn Sink, warn: &mut dyn FnMut(&str)) -> io::Result<()> {
-        match self {
-            Self::Record(record) => sink.record(record),
-            Self::File(name, file) => sink.record(Record::Image(name, Content::File(&file))),
-            Self::Bytes(name, bytes) => sink.record(Record::Image(name, Content::Bytes(&bytes))),
-            Self::Trace { stream, offset, until, bytes } => {
-                sink.record(Record::Trace { stream, offset, until, bytes: &bytes })
-            }
-            Self::Warning(text) => {
-                warn(&text);
-                Ok(())
-            }
-        }
-    }
-
     fn weight(&self) -> usize {
         size_of::<Self>() + if let Self::Trace { bytes, .. } = self { bytes.len() } else { 0 }
     }
@@ -52,15 +41,17 @@ impl Message {
 
 pub fn channel() -> (Outbox, Inbox) {
     let (sender, receiver) = mpsc::channel();
+    let (returns, spares) = mpsc::sync_channel(SPARES);
     let backlog = Arc::default();
-    let inbox = Inbox { receiver, backlog: Arc::clone(&backlog) };
-    (Outbox { sender, backlog, dropped_switches: 0, warnings: Vec::new() }, inbox)
+    let inbox = Inbox { receiver, spares: returns, backlog: Arc::clone(&backlog) };
+    (Outbox { sender, spares, backlog, dropped_switches: 0, warnings: Vec::new() }, inbox)
 }
 
 /// The end that never blocks.
 #[derive(Debug)]
 pub struct Outbox {
     sender: Sender<Message>,
+    spares: Receiver<Vec<u8>>,
     backlog: Arc<AtomicUsize>,
     dropped_switches: u64,
     /// The latest warnings, oldest first.
@@ -76,6 +67,11 @@ impl Outbox {
 
     pub fn pass(&mut self, record: Record<'static>) {
         self.send(Message::Record(record));
+    }
+
+    /// Memory for `len` bytes of trace.
+    pub fn spare(&self, len: u64) -> Vec<u8> {
+        if len == PIECE { self.spares.try_recv().unwrap_or_default() } else { Vec::new() }
     }
 
     /// Whether there is room for more trace.
@@ -130,15 +126,32 @@ impl Sink for Outbox {
 #[derive(Debug)]
 pub struct Inbox {
     receiver: Receiver<Message>,
+    spares: SyncSender<Vec<u8>>,
     backlog: Arc<AtomicUsize>,
 }
 
-impl Iterator for Inbox {
-    type Item = Message;
-
-    fn next(&mut self) -> Option<Message> {
-        let message = self.receiver.recv().ok()?;
-        self.backlog.fetch_sub(message.weight(), Relaxed);
-        Some(message)
+impl Inbox {
+    /// Passes everything on, until the [`Outbox`] is gone or the sink fails.
+    pub fn deliver(&self, sink: &mut dyn Sink, mut warn: impl FnMut(&str)) -> io::Result<()> {
+        for message in &self.receiver {
+            self.backlog.fetch_sub(message.weight(), Relaxed);
+            match message {
+                Message::Record(record) => sink.record(record)?,
+                Message::File(name, file) => {
+                    sink.record(Record::Image(name, Content::File(&file)))?
+                }
+                Message::Bytes(name, bytes) => {
+                    sink.record(Record::Image(name, Content::Bytes(&bytes)))?
+                }
+                Message::Trace { stream, offset, until, bytes } => {
+                    sink.record(Record::Trace { stream, offset, until, bytes: &bytes })?;
+                    if bytes.len() as u64 == PIECE {
+                        let _ = self.spares.try_send(bytes);
+                    }
+                }
+                Message::Warning(text) => warn(&text),
+            }
+        }
+        Ok(())
     }
 }

@@ -1,6 +1,5 @@
 //! A recording from its start to its end.
 
-use std::io;
 use std::sync::mpsc;
 use std::thread::{self, JoinHandle};
 
@@ -9,7 +8,7 @@ use ptpipe_decoder::setup::Setup;
 use super::engine::Engine;
 use super::error::{Context, Error};
 use super::live::{Calls, Session};
-use super::outbox::{self, Inbox, Message, Outbox};
+use super::outbox::{self, Inbox, Outbox};
 use super::{Launched, Machine, Options, Target};
 use crate::{Record, Sink};
 
@@ -57,12 +56,10 @@ impl Recorder {
     pub fn run(
         mut self,
         sink: &mut dyn Sink,
-        mut warn: impl FnMut(&str),
+        warn: impl FnMut(&str),
     ) -> Result<Option<Launched>, Error> {
-        let setup = Message::Record(Record::Setup(self.setup.clone()));
-        let mut messages = [setup].into_iter().chain(&mut self.inbox);
-        let written: io::Result<()> =
-            messages.try_for_each(|message| message.deliver(sink, &mut warn));
+        let setup = Record::Setup(self.setup.clone());
+        let written = sink.record(setup).and_then(|()| self.inbox.deliver(sink, warn));
         let (command, result) = self.end();
         match written.map_err(Error::Output).and(result) {
             Ok(()) => Ok(command),

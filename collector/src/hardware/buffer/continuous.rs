@@ -3,12 +3,10 @@
 use ptpipe_decoder::ids::Stream;
 
 use crate::Record;
-use crate::hardware::outbox::{Message, Outbox};
+use crate::hardware::outbox::{Message, Outbox, PIECE};
 use crate::hardware::perf::TraceRing;
 use crate::machine;
 
-/// The most bytes in one record. Each piece frees its room at once, and stays in the cache.
-const PIECE: u64 = 256 << 10;
 /// With less room than this, the next status record may not have fitted.
 const STATUS_RECORD: u64 = 128;
 
@@ -78,7 +76,7 @@ impl Continuous {
             // Trace that the sink has no room for becomes a skip in the offsets.
             let offset = if out.has_room() { self.tail } else { end };
             self.tail = end.min(offset + PIECE);
-            let bytes = ring.copy(offset..self.tail);
+            let bytes = ring.copy(offset..self.tail, out.spare(self.tail - offset));
             ring.free(self.tail);
             out.send(Message::Trace { stream, offset, until: machine::now(), bytes });
         }

@@ -62,7 +62,7 @@ impl Snapshots {
     /// the bytes that it would have overwritten on the way are as they were.
     pub fn take(&mut self, ring: &TraceRing, stream: Stream, until: Tsc) -> Option<Piece> {
         let (size, head) = (ring.size(), ring.head() % ring.size());
-        let now = ring.copy(head..head + size);
+        let now = ring.copy(head..head + size, Vec::new());
         let advance = (head.wrapping_sub(self.head) % size) as usize;
         let (old, new) = now.split_at(now.len() - advance);
         self.last.resize(now.len(), 0);

@@ -47,7 +47,7 @@ impl DataRing {
         if unread.is_empty() {
             return Ok(());
         }
-        let bytes = copy(&self.map, PAGE, self.size, unread.clone());
+        let bytes = copy(&self.map, PAGE, self.size, unread.clone(), Vec::new());
         self.word(offset_of!(Page, data_tail)).store(unread.end, Release);
         let mut rest = &bytes[..];
         while !rest.is_empty() {
@@ -115,9 +115,9 @@ impl TraceRing {
         self.status.word(offset_of!(Page, aux_head)).load(Acquire)
     }
 
-    /// Copies out at most a ring's worth of trace.
-    pub fn copy(&self, range: Range<u64>) -> Vec<u8> {
-        copy(&self.map, 0, self.size(), range)
+    /// Copies out at most a ring's worth of trace, in place of what `bytes` held.
+    pub fn copy(&self, range: Range<u64>, bytes: Vec<u8>) -> Vec<u8> {
+        copy(&self.map, 0, self.size(), range, bytes)
     }
 
     /// Lets the kernel reuse all before `tail`.
@@ -127,11 +127,12 @@ impl TraceRing {
 }
 
 /// Copies `range` out of the ring of `size` bytes that begins at `base` in `map`.
-fn copy(map: &MmapRaw, base: u64, size: u64, range: Range<u64>) -> Vec<u8> {
+fn copy(map: &MmapRaw, base: u64, size: u64, range: Range<u64>, mut bytes: Vec<u8>) -> Vec<u8> {
     let (start, len) = (range.start % size, range.end - range.start);
     assert!(len <= size && base + size <= map.len() as u64);
     let before_wrap = len.min(size - start);
-    let mut bytes = Vec::with_capacity(len as usize);
+    bytes.clear();
+    bytes.reserve_exact(len as usize);
     for (start, len) in [(start, before_wrap), (0, len - before_wrap)] {
         // SAFETY: the part lies in the mapping. Nothing writes to it: it is between tail and
         // head, or its event is disabled.
