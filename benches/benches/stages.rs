@@ -1,7 +1,5 @@
 //! The throughput of each stage, in trace bytes a second, on simulated traces.
 
-#![expect(missing_docs, reason = "criterion's macros make the items")]
-
 use std::hint::black_box;
 use std::io::{self, Cursor};
 use std::time::Duration;
