@@ -16,7 +16,6 @@ mod overhead {
     use std::time::Instant;
 
     use anyhow::{Result, ensure};
-    use nix::sys::resource::{UsageWho, getrusage};
     use ptpipe::record::FrameSink;
     use ptpipe_collector::software;
 
@@ -66,8 +65,10 @@ print(fib(29), sorted(counts)[0])";
         // The peak never goes down, so this comes first.
         for rounds in [4, 40] {
             if record(&["lua5.4", "-e", &lua(rounds)]).is_ok() {
-                let peak = getrusage(UsageWho::RUSAGE_SELF)?.max_rss() as f64 / 1024.0;
-                println!("peak memory after {rounds} rounds of Lua: {peak:.1} MiB");
+                // `getrusage` would report cargo's peak, which survives exec.
+                let status = fs::read_to_string("/proc/self/status")?;
+                let peak = status.lines().find_map(|line| line.strip_prefix("VmHWM:"));
+                println!("peak memory after {rounds} rounds of Lua: {}", peak.unwrap_or("").trim());
             }
         }
 
