@@ -3,50 +3,60 @@
 use std::fmt::Display;
 use std::io::{self, Write};
 
-use comfy_table::{CellAlignment, presets};
 use thousands::Separable;
+use unicode_width::UnicodeWidthStr;
 
 use super::style::{Ink, Style};
 use crate::text::printable;
 
+/// A longer cell sticks out, so that one huge name does not widen every row.
+const MAX_WIDTH: usize = 80;
+
 /// Rows under a heading. A title that starts with `>` marks a column of numbers.
 pub struct Table<'a> {
     titles: &'a [&'a str],
-    table: comfy_table::Table,
+    rows: Vec<Vec<String>>,
 }
 
 impl<'a> Table<'a> {
     /// With only empty titles there is no heading.
     pub fn new(titles: &'a [&'a str]) -> Self {
-        let mut table = comfy_table::Table::new();
-        table.load_preset(presets::NOTHING);
-        let heading = titles.iter().map(|title| printable(title.trim_start_matches('>')));
-        if heading.clone().any(|title| !title.is_empty()) {
-            table.add_row(heading);
+        let mut table = Self { titles, rows: Vec::new() };
+        if table.has_heading() {
+            table.row(titles.iter().map(|title| title.trim_start_matches('>')));
         }
-        Self { titles, table }
+        table
     }
 
     pub fn row(&mut self, cells: impl IntoIterator<Item = impl AsRef<str>>) {
-        self.table.add_row(cells.into_iter().map(|cell| printable(cell.as_ref()).into_owned()));
+        self.rows
+            .push(cells.into_iter().map(|cell| printable(cell.as_ref()).into_owned()).collect());
     }
 
-    pub fn write(mut self, indent: &str, style: Style, out: &mut impl Write) -> io::Result<()> {
-        for (column, title) in self.table.column_iter_mut().zip(self.titles) {
-            column.set_padding((0, 2));
-            column.set_cell_alignment(if title.starts_with('>') {
-                CellAlignment::Right
-            } else {
-                CellAlignment::Left
-            });
+    pub fn write(self, indent: &str, style: Style, out: &mut impl Write) -> io::Result<()> {
+        let cells = |column: usize| self.rows.iter().filter_map(move |row| row.get(column));
+        let width =
+            |column| cells(column).map(|cell| cell.width().min(MAX_WIDTH)).max().unwrap_or(0);
+        let widths: Vec<_> = (0..self.titles.len()).map(width).collect();
+        let mut line = String::new();
+        for (index, row) in self.rows.iter().enumerate() {
+            line.clear();
+            for ((cell, title), width) in row.iter().zip(self.titles).zip(&widths) {
+                let padding = " ".repeat(width.saturating_sub(cell.width()));
+                line.extend(if title.starts_with('>') {
+                    [&*padding, cell, "  "]
+                } else {
+                    [&**cell, &padding, "  "]
+                });
+            }
+            let style = if index == 0 && self.has_heading() { style } else { Style::Plain };
+            writeln!(out, "{indent}{}", style.paint(Ink::Heading, line.trim_end()))?;
         }
-        let mut lines = self.table.lines();
-        if self.titles.iter().any(|title| !title.is_empty())
-            && let Some(heading) = lines.next()
-        {
-            writeln!(out, "{indent}{}", style.paint(Ink::Heading, heading.trim_end()))?;
-        }
-        lines.try_for_each(|line| writeln!(out, "{indent}{}", line.trim_end()))
+        Ok(())
+    }
+
+    fn has_heading(&self) -> bool {
+        self.titles.iter().any(|title| !title.is_empty())
     }
 }
 
