@@ -158,7 +158,7 @@ fn a_loss_stays_a_gap_in_every_form() {
         assert_eq!(ips, folder.flow("in --elf prog").0, "{form}");
         assert_eq!(ips.len(), Looping::instructions(0..2) + Looping::instructions(5..8));
         assert_eq!(
-            gaps.lines().filter(|line| !line.contains("bad packet")).count(),
+            gaps.lines().filter(|line| line.starts_with("gap in")).count(),
             1,
             "{form}: {gaps}"
         );
