@@ -1,12 +1,13 @@
 //! Any history of switches, runs, losses and watermarks. Every byte must come out once, in order,
-//! and in frames that a reader accepts.
+//! or be counted as lost, and in frames that a reader accepts.
 
 #![no_main]
 
+use std::collections::VecDeque;
 use std::io::Cursor;
 
 use arbitrary::Arbitrary;
-use ptpipe::frame::{Chunk, Ending, Frame, Header, Watermark};
+use ptpipe::frame::{BlockKind, Chunk, Ending, Frame, Header, Watermark};
 use ptpipe::{Hints, Recording};
 use ptpipe_decoder::clock::{Tsc, TscConversion};
 use ptpipe_decoder::encoder::Encoder;
@@ -62,7 +63,10 @@ fn address(slot: u8) -> u64 {
 #[derive(Default)]
 struct Cpu {
     encoder: Encoder,
+    /// Since the stream last started.
     sent: Vec<u8>,
+    /// The whole of each earlier life of the stream.
+    closed: VecDeque<Vec<u8>>,
 }
 
 impl Cpu {
@@ -106,7 +110,10 @@ fn play(events: &[(i8, u8, Event)], cpus: &mut [Cpu; CPUS]) -> Vec<Frame> {
             Event::Byte(byte) => frames.push(cpu.drain(stream, now, &[byte])),
             Event::Drain => frames.push(cpu.drain(stream, now, &[])),
             Event::Loss => frames.push(Frame::Loss(stream)),
-            Event::Close => frames.push(Frame::Close(stream)),
+            Event::Close => {
+                cpu.closed.push_back(std::mem::take(&mut cpu.sent));
+                frames.push(Frame::Close(stream))
+            }
             Event::Watermark(lag) => {
                 let trace = Tsc(now.0.saturating_sub(lag.into()));
                 frames.push(Frame::Watermark(Watermark { trace, sideband: now }))
@@ -122,23 +129,35 @@ libfuzzer_sys::fuzz_target!(|case: Case| {
     let mut header = Header { setup: setup(case.setup), ..Header::default() };
     header.setup.conversion = TscConversion::new(1, 0, 0).filter(|_| case.timed);
     header.setup.targets = case.has_targets.then(|| vec![Pid(1)]);
-    let mut cpus = Default::default();
+    let mut cpus: [Cpu; CPUS] = Default::default();
     let frames = play(&case.events, &mut cpus);
 
     let mut saved = Vec::new();
     let ending = Recording::new(header, frames).correlate().write(&mut saved).unwrap();
     let read = || Recording::read(Cursor::new(saved.clone()), &Hints::default()).unwrap();
-    let mut received: [Vec<u8>; CPUS] = Default::default();
+    let mut ends = [0; CPUS];
     for frame in read().frames() {
         match frame {
             Frame::Blocks(blocks) => {
                 let Stream::Cpu(cpu) = blocks.stream else { unreachable!() };
-                received[cpu.0 as usize].extend(blocks.bytes);
+                let (cpu, end) = (&cpus[cpu.0 as usize], &mut ends[cpu.0 as usize]);
+                let sent = cpu.closed.front().unwrap_or(&cpu.sent);
+                for (block, offset, bytes) in blocks.iter() {
+                    let lost =
+                        if let BlockKind::AfterLoss { missing } = block.kind { missing } else { 0 };
+                    assert!((*end..=*end + lost).contains(&offset));
+                    assert!(sent[offset as usize..].starts_with(&bytes));
+                    *end = offset + bytes.len() as u64;
+                }
+            }
+            Frame::Close(Stream::Cpu(cpu)) => {
+                let sent = cpus[cpu.0 as usize].closed.pop_front().unwrap();
+                assert_eq!(std::mem::take(&mut ends[cpu.0 as usize]), sent.len() as u64);
             }
             Frame::End(last) => assert_eq!(last, ending),
             _ => {}
         }
     }
-    assert_eq!(received, cpus.map(|cpu| cpu.sent));
+    assert_eq!(ends, cpus.map(|cpu| cpu.sent.len() as u64));
     _ = exercise(read(), case.report.into());
 });

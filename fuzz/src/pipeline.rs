@@ -8,7 +8,7 @@ use std::path::Path;
 use anyhow::Result;
 use ptpipe::convert::{self, Gathered};
 use ptpipe::decode::Options;
-use ptpipe::report::{self, Ips, Profile};
+use ptpipe::report::{self, Ips, Profile, Style};
 use ptpipe::{Hints, Recording, dump};
 
 /// Parts one file of an input from the next.
@@ -21,7 +21,7 @@ pub fn exercise(recording: Recording, choice: usize) -> Result<()> {
     match choice % 8 {
         0..3 => {
             let (ledger, profile) = recording.count::<Profile>(&options)?;
-            report::write_summary(&ledger, &profile, &mut sink())?;
+            report::write_summary(&ledger, &profile, Style::default(), &mut sink())?;
             report::write_summary_json(&ledger, &profile, &mut sink())?;
         }
         3 => _ = recording.follow(&options, &mut Ips::new(sink(), sink()))?,

@@ -1,8 +1,5 @@
 //! Generated code: jitdumps and perf maps.
 
-use ptpipe::decode::Options;
-use ptpipe::{Hints, Recording};
-
 use crate::harness::*;
 use crate::perf_data::*;
 
@@ -60,12 +57,7 @@ fn a_perf_map_alone_gives_a_named_gap() {
     let (ips, gaps) = folder.flow("x.ptf");
     assert_eq!(ips, NOTHING);
     assert_has(&gaps, "/tmp/perf-7.map gives names, but no code");
-
-    let recording = Recording::open(Some(&folder.path("x.ptf")), &Hints::default()).unwrap();
-    let (ledger, ()) = recording.count(&Options::default()).unwrap();
-    let images = ledger.images.all();
-    let symbols = images[0].symbols();
-    assert_eq!(symbols.name(symbols.function_at(PAGE + 0x1f).0.unwrap()), "Lazy:*fib app.js:3");
+    assert_has(&gaps, "0x7f0000000000 in Lazy:*fib app.js:3");
 }
 
 #[test]
