@@ -17,6 +17,8 @@ use crate::image::Images;
 
 /// Enough blocks to keep a worker's lanes busy, and few enough to share out evenly.
 const JOB_BYTES: usize = 1 << 20;
+/// Tapes cost more than counts, and the report can start on one while the next is made.
+const ORDERED_JOB_BYTES: usize = 128 << 10;
 const JOB_FRAMES: usize = 256;
 
 /// Some consecutive frames, and the decoding that they call for.
@@ -28,8 +30,9 @@ pub struct Job {
 }
 
 impl Job {
-    pub fn is_full(&self) -> bool {
-        self.bytes >= JOB_BYTES || self.frames.len() >= JOB_FRAMES
+    pub fn is_full(&self, is_ordered: bool) -> bool {
+        self.bytes >= if is_ordered { ORDERED_JOB_BYTES } else { JOB_BYTES }
+            || self.frames.len() >= JOB_FRAMES
     }
 }
 

@@ -49,7 +49,7 @@ pub fn run<C: Counter, P: Preparer>(
         while !ended {
             ended = fill(&frames, |frame| {
                 timings.measure("plan", || planner.push(frame));
-                planner.job.is_full()
+                planner.job.is_full(preparer.is_some())
             });
             let job = Arc::new(std::mem::take(&mut planner.job));
             let (reply, outcomes) = bounded(1);

@@ -11,6 +11,10 @@ use super::plan::Piece;
 use crate::frame::{Owner, Share};
 use crate::image::Images;
 
+const TIME: u32 = u32::MAX;
+/// Stands for the next of the other marks.
+const MARK: u32 = u32::MAX - 1;
+
 /// Flow of one thread on one stream: a run, as far as it lies in one block, and the runs after it
 /// that begin before the next timestamp.
 pub struct Run<S> {
@@ -24,10 +28,11 @@ pub struct Run<S> {
     pub until: Tsc,
     /// The serial number of its block.
     pub(super) block: u64,
-    /// Indices into `table`.
-    steps: Vec<u32>,
-    /// Each with the number of steps before it.
-    marks: Vec<(usize, Mark)>,
+    /// Indices into `table`, [`TIME`] with the two halves of a time, and [`MARK`].
+    tape: Vec<u32>,
+    marks: Vec<Mark>,
+    /// A time that goes on the tape if anything follows it. With CYC most packets have their own.
+    stamp: Option<Tsc>,
     table: Arc<[Arc<S>]>,
 }
 
@@ -42,15 +47,16 @@ pub enum Entry<'a, S> {
 impl<S> Run<S> {
     pub(super) fn new(piece: &Piece, share: Share, now: Tsc) -> Self {
         let thread = if let Owner::Thread(thread) = share.owner { Some(thread) } else { None };
-        let (steps, marks, table) = Default::default();
+        let (tape, marks, stamp, table) = Default::default();
         Self {
             stream: piece.stream,
             block: piece.serial,
             thread,
             time: share.time_at(now),
             until: share.until,
-            steps,
+            tape,
             marks,
+            stamp,
             table,
         }
     }
@@ -61,20 +67,32 @@ impl<S> Run<S> {
         &'a self,
         mut visit: impl FnMut(Entry<'a, S>) -> Result<(), E>,
     ) -> Result<(), E> {
-        let mut done = 0;
-        let marks = self.marks.iter().map(|&(before, mark)| (before, Some(mark)));
-        for (before, mark) in marks.chain([(self.steps.len(), None)]) {
-            let steps = &self.steps[std::mem::replace(&mut done, before)..before];
-            steps.iter().try_for_each(|&step| visit(Entry::Step(&self.table[step as usize])))?;
-            mark.map_or(Ok(()), |mark| visit(Entry::Mark(mark)))?;
+        let (mut tape, mut marks) = (self.tape.iter().copied(), self.marks.iter());
+        while let Some(word) = tape.next() {
+            visit(match word {
+                TIME => {
+                    let [low, high] = [(); 2].map(|()| u64::from(tape.next().unwrap_or(0)));
+                    Entry::Mark(Mark::Time(Tsc(high << 32 | low)))
+                }
+                MARK => Entry::Mark(*marks.next().expect("each has its word")),
+                index => Entry::Step(&self.table[index as usize]),
+            })?;
         }
         Ok(())
+    }
+
+    #[inline]
+    fn push(&mut self, word: u32) {
+        match self.stamp.take() {
+            Some(Tsc(time)) => self.tape.extend([TIME, time as u32, (time >> 32) as u32, word]),
+            None => self.tape.push(word),
+        }
     }
 
     pub(super) fn gaps_mut(&mut self) -> impl Iterator<Item = &mut Gap> {
         self.marks
             .iter_mut()
-            .filter_map(|(_, mark)| if let Mark::Gap(gap) = mark { Some(gap) } else { None })
+            .filter_map(|mark| if let Mark::Gap(gap) = mark { Some(gap) } else { None })
     }
 }
 
@@ -131,35 +149,39 @@ impl<P: Preparer> Taper<P> {
             let Slot { index, kind, .. } = self.slots[id.index()];
             match (kind, runs.last_mut()) {
                 (Kind::Empty, _) => {}
-                (Kind::Flow, Some(run)) => run.steps.push(index),
+                (Kind::Flow, Some(run)) => run.push(index),
                 (_, last) => match (new_run(), last) {
-                    (new, Some(run)) if new.time == run.time => run.steps.push(index),
-                    (new, _) => runs.push(Run { steps: vec![index], ..new }),
+                    (new, Some(run)) if new.time == run.time => run.push(index),
+                    (new, _) => runs.push(Run { tape: vec![index], ..new }),
                 },
             }
         }
     }
 
+    #[inline]
     pub fn mark(
         &self,
         mark: Mark,
         runs: &mut Vec<Run<P::Step>>,
         new_run: impl Fn() -> Run<P::Step>,
     ) {
-        // A new run has the time anyway.
-        if matches!(mark, Mark::Time(_)) && (runs.is_empty() || !self.wants_time()) {
-            return;
+        match (mark, runs.last_mut()) {
+            (Mark::Time(time), Some(run)) if self.wants_time() => run.stamp = Some(time),
+            // A new run has the time anyway.
+            (Mark::Time(_), _) => {}
+            _ => {
+                runs.extend(runs.is_empty().then(new_run));
+                let run = runs.last_mut().expect("there is one by now");
+                run.push(MARK);
+                run.marks.push(mark);
+            }
         }
-        runs.extend(runs.is_empty().then(new_run));
-        let run = runs.last_mut().expect("there is one by now");
-        run.marks.pop_if(|last| matches!((last, mark), (&mut (at, Mark::Time(_)), Mark::Time(_)) if at == run.steps.len()));
-        run.marks.push((run.steps.len(), mark));
     }
 
     /// Empties `runs` but for the start of the last, which still decides its place in the order.
     pub fn discard(runs: &mut Vec<Run<P::Step>>) {
         runs.drain(..runs.len().saturating_sub(1));
-        runs.iter_mut().for_each(|run| (run.steps, run.marks) = Default::default());
+        runs.iter_mut().for_each(|run| (run.tape, run.marks) = Default::default());
     }
 
     /// Appends a step that is not in the cache, and that ends at `now` or later.
@@ -170,8 +192,8 @@ impl<P: Preparer> Taper<P> {
         images: &Images,
         run: &mut Run<P::Step>,
     ) {
-        run.marks.extend(self.wants_time().then_some((run.steps.len(), Mark::Time(now))));
-        run.steps.push(self.table.len() as u32);
+        run.stamp = self.wants_time().then_some(now);
+        run.push(self.table.len() as u32);
         self.table.push(self.preparer.prepare(step, cache, images).into());
     }
 

@@ -93,8 +93,10 @@ pub fn unwindable(file: &Sparse, elf: &Elf, module: &str, stubs: &[Named]) -> Ve
     let plts: Vec<_> = stubs.iter().filter(|(_, name)| name == PLT.as_bytes()).collect();
     let named = addresses.filter_map(|address| {
         let start = elf.offset_of(address)?;
+        let ends = elf.segments.iter().map(|segment| segment.offset.saturating_add(segment.len));
+        let end = ends.filter(|&end| end > start).min()?;
         let is_stub = plts.iter().any(|(offsets, _)| offsets.contains(&start));
-        (!is_stub).then(|| (start..file.len, format!("{module}+{address:#x}").into_bytes()))
+        (!is_stub).then(|| (start..end, format!("{module}+{address:#x}").into_bytes()))
     });
     named.collect()
 }

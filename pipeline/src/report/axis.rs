@@ -6,6 +6,7 @@ use anyhow::{Context, Result};
 use ptpipe_decoder::clock::{Nanos, Tsc, TscConversion};
 use ptpipe_decoder::setup::{Producer, Setup};
 
+use super::digits::push_decimal;
 use crate::decode::{Run, clock};
 
 /// What positions and durations are measured in.
@@ -72,11 +73,6 @@ impl Axis {
         if self.is_time() { "ns" } else { "instructions" }
     }
 
-    /// Appends a position, right-aligned: seconds as `perf script --ns` has them, or a count.
-    pub(super) fn push_position(self, position: u64, line: &mut Vec<u8>) {
-        push_decimal(line, position, if self.is_time() { 9 } else { 0 }, POSITION_WIDTH);
-    }
-
     /// A position as text.
     pub(super) fn position(self, position: u64) -> String {
         if self.is_time() { Nanos(position).to_string() } else { position.to_string() }
@@ -90,34 +86,19 @@ impl Axis {
     }
 
     /// Appends a duration, right-aligned in `width` columns.
+    #[inline]
     pub(super) fn push_duration(self, length: u64, width: usize, line: &mut Vec<u8>) {
-        let (value, decimals, unit) = match length {
-            _ if !self.is_time() => (length, 0, ""),
-            ..1_000 => (length, 0, " ns"),
-            1_000..1_000_000 => (length, 3, " us"),
-            1_000_000..1_000_000_000 => (length / 1_000, 3, " ms"),
-            _ => (length / 1_000_000, 3, " s"),
+        let mut push = |value, decimals, unit: &[u8]| {
+            push_decimal(line, value, decimals, width.saturating_sub(unit.len()));
+            line.extend_from_slice(unit);
         };
-        push_decimal(line, value, decimals, width.saturating_sub(unit.len()));
-        line.extend_from_slice(unit.as_bytes());
-    }
-}
-
-pub(super) const POSITION_WIDTH: usize = 15;
-
-/// Appends `value / 10^decimals`, right-aligned. `write!` would take most of a listing's time.
-pub(super) fn push_decimal(line: &mut Vec<u8>, value: u64, decimals: usize, width: usize) {
-    let mut buffer = itoa::Buffer::new();
-    let digits = buffer.format(value).as_bytes();
-    let (whole, fraction) = digits.split_at(digits.len().saturating_sub(decimals));
-    let whole = if whole.is_empty() { b"0" } else { whole };
-    let len = whole.len() + decimals + usize::from(decimals > 0);
-    line.resize(line.len() + width.saturating_sub(len), b' ');
-    line.extend_from_slice(whole);
-    if decimals > 0 {
-        line.push(b'.');
-        line.resize(line.len() + decimals - fraction.len(), b'0');
-        line.extend_from_slice(fraction);
+        match length {
+            _ if !self.is_time() => push(length, 0, b""),
+            ..1_000 => push(length, 0, b" ns"),
+            1_000..1_000_000 => push(length, 3, b" us"),
+            1_000_000..1_000_000_000 => push(length / 1_000, 3, b" ms"),
+            _ => push(length / 1_000_000, 3, b" s"),
+        }
     }
 }
 
@@ -166,14 +147,13 @@ impl ThreadClock {
         self.stamp = Some(time.min(self.bounds.1).max(self.bounds.0));
     }
 
-    /// Moves to the last timestamp, and returns whether there was a new one.
+    /// Moves to the last timestamp.
     #[inline]
-    pub fn catch_up(&mut self, axis: Axis) -> bool {
-        let (Some(stamp), Axis::Time(conversion)) = (self.stamp.take(), axis) else { return false };
+    pub fn catch_up(&mut self, axis: Axis) {
+        let (Some(stamp), Axis::Time(conversion)) = (self.stamp.take(), axis) else { return };
         // Flow before the first timestamp has no time, and zero would wrap round.
         if stamp != Tsc::MIN {
             self.now.nanos = self.now.nanos.max(conversion.to_nanos(stamp).0);
         }
-        true
     }
 }

@@ -1,13 +1,13 @@
 //! `calls`: the call tree, written as it unfolds.
 
-use std::io::{BufWriter, Write};
+use std::io::Write;
 
 use anyhow::Result;
 use ptpipe_decoder::ids::Thread;
 use serde_json::json;
 
-use super::BUFFER_LEN;
-use super::axis::{Axis, Moment, POSITION_WIDTH, push_decimal};
+use super::axis::{Axis, Moment};
+use super::digits::{Buffer, POSITION_WIDTH, Prefix, push_decimal};
 use super::marks::Marker;
 use super::stacks::{ByFunction, Call, End, Functions, Observer, Start};
 use super::style::{Ink, Style, json_members};
@@ -22,16 +22,17 @@ const MAX_INDENT: u32 = 64;
 /// Writes a line for a call without callees, and one for each end of any other. As JSON, it writes
 /// one for each call when that ends.
 pub struct CallTree<W: Write> {
-    out: BufWriter<W>,
+    out: Buffer<W>,
     axis: Axis,
     style: Style,
     names: ByFunction<Box<[u8]>>,
-    line: Vec<u8>,
+    /// What goes before and after a word in brackets.
+    brackets: (String, String),
 }
 
 /// What [`CallTree`] keeps for each thread.
 pub struct Branch {
-    prefix: String,
+    prefix: Prefix,
     /// The innermost call, while it may yet turn out to have no callees.
     leaf: Option<Call>,
     depth: u32,
@@ -40,7 +41,7 @@ pub struct Branch {
 impl<W: Write> CallTree<W> {
     /// `out` needs no buffer.
     pub fn new(axis: Axis, style: Style, out: W) -> Result<Self> {
-        let mut out = BufWriter::with_capacity(BUFFER_LEN, out);
+        let mut out = Buffer::new(out);
         if style != Style::Json {
             let (position, duration) = match axis.is_time() {
                 true => ("TIME", format!("{:>DURATION_WIDTH$}", "DURATION")),
@@ -50,16 +51,24 @@ impl<W: Write> CallTree<W> {
                 "{:>TID_WIDTH$} {position:>POSITION_WIDTH$}{duration}{:>COUNT_WIDTH$}  CALL",
                 "TID", "INSTRUCTIONS"
             );
-            writeln!(out, "{}", style.paint(Ink::Heading, &heading))?;
+            out.end((style.paint(Ink::Heading, &heading) + "\n").as_bytes())?;
         }
-        Ok(Self { out, axis, style, names: ByFunction::default(), line: Vec::new() })
+        let aside = style.paint(Ink::Aside, " [|]");
+        let (before, after) = aside.split_once('|').unwrap_or_default();
+        Ok(Self {
+            out,
+            axis,
+            style,
+            names: ByFunction::default(),
+            brackets: (before.into(), after.into()),
+        })
     }
 
     /// Starts a line of text with its columns and its indentation.
-    fn columns(&mut self, branch: &Branch, at: Moment, length: Option<Moment>, depth: u32) {
-        let (line, axis) = (&mut self.line, self.axis);
-        line.extend_from_slice(branch.prefix.as_bytes());
-        axis.push_position(axis.of(at), line);
+    #[inline]
+    fn columns(&mut self, branch: &mut Branch, at: Moment, length: Option<Moment>, depth: u32) {
+        let (line, axis) = (&mut self.out.text, self.axis);
+        branch.prefix.push(axis.of(at), line);
         let end = line.len() + COUNT_WIDTH + if axis.is_time() { DURATION_WIDTH } else { 0 };
         if let Some(length) = length {
             if axis.is_time() {
@@ -69,42 +78,40 @@ impl<W: Write> CallTree<W> {
         }
         line.resize(line.len().max(end) + 2 + 2 * depth.min(MAX_INDENT) as usize, b' ');
         if depth > MAX_INDENT {
-            line.push(b'<');
-            push_decimal(line, depth.into(), 0, 0);
-            line.extend_from_slice(b"> ");
+            self.number("<", depth.into());
+            self.out.text.extend_from_slice(b"> ");
         }
     }
 
     /// Its text was made when it entered.
+    #[inline]
     fn name(&mut self, call: &Call) {
-        self.line.extend_from_slice(self.names.entry(call.function, Box::default));
+        self.out.text.extend_from_slice(self.names.entry(call.function, Box::default));
     }
 
+    #[inline]
     fn aside(&mut self, label: Option<&str>) {
         if let Some(label) = label {
-            self.line.extend(self.style.paint(Ink::Aside, &format!(" [{label}]")).bytes());
+            for text in [&self.brackets.0, label, &self.brackets.1] {
+                self.out.text.extend_from_slice(text.as_bytes());
+            }
         }
     }
 
-    fn member(&mut self, key: &str, value: u64) {
-        self.line.extend_from_slice(key.as_bytes());
-        push_decimal(&mut self.line, value, 0, 0);
-    }
-
-    fn send(&mut self, ending: &[u8]) -> Result<()> {
-        self.line.extend_from_slice(ending);
-        self.out.write_all(&self.line)?;
-        self.line.clear();
-        Ok(())
+    #[inline]
+    fn number(&mut self, before: &str, value: u64) {
+        self.out.text.extend_from_slice(before.as_bytes());
+        push_decimal(&mut self.out.text, value, 0, 0);
     }
 
     /// Writes the opening line of a call that has turned out to have something in it.
+    #[inline]
     fn open(&mut self, branch: &mut Branch) -> Result<()> {
         let Some(call) = branch.leaf.take() else { return Ok(()) };
         self.columns(branch, call.since, None, call.depth);
         self.name(&call);
         self.aside(start_label(&call));
-        self.send(b" {\n")
+        Ok(self.out.end(b" {\n")?)
     }
 }
 
@@ -119,12 +126,12 @@ impl<W: Write> Observer for CallTree<W> {
         let (pid, tid) = thread.map(|thread| (thread.pid.0, thread.tid.0)).unzip();
         let prefix = match self.style {
             Style::Json => format!(
-                "{{{},",
+                r#"{{{},"start":"#,
                 json_members(&json!({"pid": pid, "tid": tid, "unit": self.axis.unit()}))
             ),
             _ => format!("{:>TID_WIDTH$} ", tid.map_or("?".into(), |tid| tid.to_string())),
         };
-        Ok(Branch { prefix, leaf: None, depth: 0 })
+        Ok(Branch { prefix: Prefix::new(prefix, self.axis, self.style), leaf: None, depth: 0 })
     }
 
     fn enter(&mut self, branch: &mut Branch, call: &Call, functions: &Functions) -> Result<()> {
@@ -155,39 +162,40 @@ impl<W: Write> Observer for CallTree<W> {
     ) -> Result<()> {
         let length = at - call.since;
         if self.style == Style::Json {
-            self.line.extend_from_slice(branch.prefix.as_bytes());
+            branch.prefix.push(self.axis.of(call.since), &mut self.out.text);
+            self.out.text.push(b',');
             self.name(call);
-            self.member(r#","depth":"#, call.depth.into());
-            self.member(r#","start":"#, self.axis.of(call.since));
-            self.member(r#","duration":"#, self.axis.of(length));
-            self.member(r#","instructions":"#, length.instructions);
-            self.member(r#","self_instructions":"#, (length - call.callees).instructions);
+            self.number(r#","depth":"#, call.depth.into());
+            self.number(r#","duration":"#, self.axis.of(length));
+            self.number(r#","instructions":"#, length.instructions);
+            self.number(r#","self_instructions":"#, (length - call.callees).instructions);
             for text in [r#","entered":""#, call.start.label(), r#"","ended":""#, end.label()] {
-                self.line.extend_from_slice(text.as_bytes());
+                self.out.text.extend_from_slice(text.as_bytes());
             }
-            return self.send(b"\"}\n");
+            return Ok(self.out.end(b"\"}\n")?);
         }
         let is_leaf = branch.leaf.take().is_some();
         self.columns(branch, if is_leaf { call.since } else { at }, Some(length), call.depth);
-        self.line.extend_from_slice(if is_leaf { b"" } else { b"} " });
+        if !is_leaf {
+            self.out.text.extend_from_slice(b"} ");
+        }
         self.name(call);
         self.aside(start_label(call).filter(|_| is_leaf));
         self.aside((!end.is_usual()).then(|| end.label()));
         branch.depth = call.depth;
-        self.send(b"\n")
+        Ok(self.out.end(b"\n")?)
     }
 
     fn mark(&mut self, branch: &mut Branch, marker: &Marker, at: Moment) -> Result<()> {
         if self.style == Style::Json {
-            self.line.extend_from_slice(branch.prefix.as_bytes());
-            self.member(r#""start":"#, self.axis.of(at));
-            self.line.push(b',');
+            branch.prefix.push(self.axis.of(at), &mut self.out.text);
+            self.out.text.push(b',');
         } else {
             self.open(branch)?;
             self.columns(branch, at, None, branch.depth);
         }
-        self.line.extend(marker.line(self.style).bytes());
-        self.send(b"\n")
+        self.out.text.extend(marker.line(self.style).bytes());
+        Ok(self.out.end(b"\n")?)
     }
 
     fn flush(&mut self) -> Result<()> {

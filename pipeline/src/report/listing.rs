@@ -1,6 +1,6 @@
 //! The reports that have a line for each instruction or branch, with events and gaps in place.
 
-use std::io::{self, BufWriter, Write};
+use std::io::{self, Write};
 use std::sync::Arc;
 
 use anyhow::Result;
@@ -8,10 +8,11 @@ use ptpipe_decoder::flow::{Mark, Step, StepCache};
 use ptpipe_decoder::ids::Thread;
 use rustc_hash::FxHashMap;
 
-use super::axis::{Axis, ThreadClock, push_decimal};
+use super::axis::{Axis, ThreadClock};
+use super::digits::{Buffer, Prefix};
 use super::marks::Marker;
 use super::style::Style;
-use super::{BUFFER_LEN, branches, insns};
+use super::{branches, insns};
 use crate::decode::{Entry, Ledger, OrderedReport, Preparer, Run};
 use crate::image::Images;
 
@@ -74,19 +75,16 @@ impl Preparer for (Printer, Axis) {
 
 /// Writes `insns` or `branches`.
 pub struct Listing<W: Write> {
-    out: BufWriter<W>,
+    out: Buffer<W>,
     printer: Printer,
     axis: Axis,
     threads: FxHashMap<Option<Thread>, Cursor>,
     has_lines: bool,
 }
 
-#[derive(Default)]
 struct Cursor {
     clock: ThreadClock,
-    /// The start of a line, and how much of that names the thread.
-    prefix: Vec<u8>,
-    thread_len: usize,
+    prefix: Prefix,
     /// The line that waits for the next step.
     open: Vec<u8>,
 }
@@ -96,7 +94,7 @@ impl<W: Write> Listing<W> {
     pub fn new(listed: Listed, function: Option<String>, axis: Axis, style: Style, out: W) -> Self {
         let (insns, branches) = Default::default();
         Self {
-            out: BufWriter::with_capacity(BUFFER_LEN, out),
+            out: Buffer::new(out),
             printer: Printer { listed, style, function, insns, branches },
             axis,
             threads: FxHashMap::default(),
@@ -122,34 +120,27 @@ impl Cursor {
             (_, Some([pid, tid])) => format!("{pid:>5}/{tid:<5} "),
             (_, None) => format!("{:>5}/{:<5} ", -1, -1),
         };
-        Self { thread_len: prefix.len(), prefix: prefix.into(), ..Self::default() }
-    }
-
-    /// Makes the prefix that of the instruction this far into the next step.
-    fn move_to(&mut self, instructions: u32, axis: Axis, style: Style) {
-        let position =
-            axis.of(self.clock.now) + if axis.is_time() { 0 } else { instructions.into() };
-        self.prefix.truncate(self.thread_len);
-        match style {
-            Style::Json => push_decimal(&mut self.prefix, position, 0, 0),
-            _ => axis.push_position(position, &mut self.prefix),
+        Self {
+            clock: ThreadClock::default(),
+            prefix: Prefix::new(prefix, axis, style),
+            open: Vec::new(),
         }
     }
 
+    #[inline]
     fn close(
         &mut self,
         arrival: Option<&[u8]>,
         style: Style,
-        out: &mut impl Write,
+        out: &mut Buffer<impl Write>,
     ) -> io::Result<()> {
         if self.open.is_empty() {
             return Ok(());
         }
-        out.write_all(&self.open)?;
-        self.open.clear();
+        out.text.append(&mut self.open);
         match arrival {
-            Some(arrival) => out.write_all(arrival),
-            None => out.write_all(&branches::target_text(None, style)),
+            Some(arrival) => out.end(arrival),
+            None => out.end(&branches::target_text(None, style)),
         }
     }
 }
@@ -170,19 +161,18 @@ impl<W: Write> OrderedReport for Listing<W> {
             match entry {
                 Entry::Step(step) => {
                     cursor.close(step.arrival.as_deref(), style, out)?;
-                    if cursor.clock.catch_up(axis) {
-                        cursor.move_to(0, axis, style);
-                    }
+                    cursor.clock.catch_up(axis);
+                    let start = axis.of(cursor.clock.now);
+                    let position = |before: &u32| {
+                        if axis.is_time() { start } else { start + u64::from(*before) }
+                    };
                     for (before, line) in &step.lines {
-                        if !axis.is_time() {
-                            cursor.move_to(*before, axis, style);
-                        }
-                        out.write_all(&cursor.prefix)?;
-                        out.write_all(line)?;
+                        cursor.prefix.push(position(before), &mut out.text);
+                        out.end(line)?;
                     }
                     if let Some((before, line)) = &step.open {
-                        cursor.move_to(*before, axis, style);
-                        cursor.open.extend(cursor.prefix.iter().chain(&**line));
+                        cursor.prefix.push(position(before), &mut cursor.open);
+                        cursor.open.extend_from_slice(line);
                     }
                     self.has_lines |= !step.lines.is_empty() || step.open.is_some();
                     cursor.clock.now.instructions += step.instructions;
@@ -194,10 +184,9 @@ impl<W: Write> OrderedReport for Listing<W> {
                         cursor.close(None, style, out)?;
                     }
                     cursor.clock.catch_up(axis);
-                    cursor.move_to(0, axis, style);
-                    out.write_all(&cursor.prefix)?;
+                    cursor.prefix.push(axis.of(cursor.clock.now), &mut out.text);
                     let lead = if style == Style::Json { "," } else { ":   " };
-                    writeln!(out, "{lead}{}", marker.line(style))?;
+                    out.end(format!("{lead}{}\n", marker.line(style)).as_bytes())?;
                 }
             }
             io::Result::Ok(())

@@ -4,6 +4,7 @@ mod axis;
 mod bolt;
 mod branches;
 mod calls;
+mod digits;
 mod folded;
 mod gaps;
 mod hits;

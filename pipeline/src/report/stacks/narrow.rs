@@ -17,7 +17,7 @@ const FIRST_FLOOR: u64 = 32;
 const PARTS: u64 = 64;
 
 /// Which calls to keep.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Narrowing {
     /// Only the calls of this function, and those that they make.
     pub function: Option<String>,
@@ -34,6 +34,7 @@ pub struct Narrowed<O> {
     /// Who is told.
     pub inner: O,
     narrowing: Narrowing,
+    keeps_all: bool,
     matches: ByFunction<bool>,
     passed: u64,
     /// The nanoseconds or instructions that a call needs since there were too many.
@@ -56,7 +57,16 @@ impl<O: Observer> Narrowed<O> {
     /// Goes in front of `inner`.
     pub fn new(inner: O, narrowing: Narrowing) -> Self {
         let next_rise = narrowing.max_calls.map_or(u64::MAX, NonZeroU64::get);
-        Self { inner, narrowing, matches: ByFunction::default(), passed: 0, floor: 0, next_rise }
+        let keeps_all = narrowing == Narrowing::default();
+        Self {
+            inner,
+            narrowing,
+            keeps_all,
+            matches: ByFunction::default(),
+            passed: 0,
+            floor: 0,
+            next_rise,
+        }
     }
 
     /// Whether a function with the wanted name, if there is one, has run.
@@ -112,12 +122,16 @@ impl<O: Observer> Observer for Narrowed<O> {
         Ok(Scope { inner: self.inner.thread(thread)?, root: None, open: Vec::new(), entered: 0 })
     }
 
+    #[inline]
     fn enter(
         &mut self,
         scope: &mut Self::Thread,
         call: &Call,
         functions: &Functions,
     ) -> Result<()> {
+        if self.keeps_all {
+            return self.inner.enter(&mut scope.inner, call, functions);
+        }
         if let (Some(wanted), None) = (&self.narrowing.function, scope.root)
             && *self
                 .matches
@@ -132,6 +146,7 @@ impl<O: Observer> Observer for Narrowed<O> {
         }
     }
 
+    #[inline]
     fn leave(
         &mut self,
         scope: &mut Self::Thread,
@@ -139,6 +154,9 @@ impl<O: Observer> Observer for Narrowed<O> {
         end: (Moment, End),
         functions: &Functions,
     ) -> Result<()> {
+        if self.keeps_all {
+            return self.inner.leave(&mut scope.inner, call, end, functions);
+        }
         let Some(rebased) = self.rebase(scope, call) else { return Ok(()) };
         if scope.entered == scope.open.len() || self.is_long(end.0 - call.since) {
             self.enter_all(scope, functions)?;
