@@ -32,7 +32,7 @@ impl Entry<'_> {
     fn check(&self, expected: &Value, summary: &Value, selection: &[&str]) {
         for (key, answer) in expected.as_object().unwrap() {
             let found = match key.as_str() {
-                "args" | "needs_modules" | "threads" | "calls" => continue,
+                "args" | "needs_modules" | "threads" => continue,
                 "packets" => self.json("pt-dump", &["--count"]),
                 "ips_sha256" => {
                     let mut command =
@@ -44,14 +44,15 @@ impl Entry<'_> {
                     assert!(child.wait().unwrap().success());
                     hex::encode(hash.finalize()).into()
                 }
-                "self_instructions" => {
+                "self_instructions" | "calls" => {
+                    let count = if key == "calls" { "calls" } else { "instructions" };
                     let profile = self.json(
                         "pt-decode",
                         &[&["--format", "profile", "--json"], selection].concat(),
                     );
                     let functions = profile["functions"].as_array().unwrap().iter();
                     let counts = functions.map(|function| {
-                        (function["name"].as_str().unwrap(), function["instructions"].clone())
+                        (function["name"].as_str().unwrap(), function[count].clone())
                     });
                     counts.filter(|(name, _)| answer.get(name).is_some()).collect()
                 }

@@ -1,0 +1,159 @@
+//! What each format writes.
+
+use ptpipe_corpus::{Scenario, Timing};
+use serde_json::json;
+
+use crate::harness::{Saved, row};
+use crate::script::Script;
+
+const FORMATS: [&str; 10] = [
+    "insns",
+    "branches",
+    "calls",
+    "profile",
+    "profile --inclusive",
+    "profile --by line",
+    "latency",
+    "folded",
+    "summary",
+    "profile --by module",
+];
+
+fn example() -> Saved {
+    Script::begin("main", 0).call("work").ptwrite(7).wait(1500).ret().save()
+}
+
+#[test]
+fn insns_has_events_in_place() {
+    let text = example().text("-f insns");
+    let lines: Vec<_> =
+        text.lines().map(|line| line.split_whitespace().collect::<Vec<_>>().join(" ")).collect();
+    let expected = [
+        "7/7 1.000000000: [tracing begins]",
+        "7/7 1.000000000: 1000 main+0x0 call *%rbx",
+        "7/7 1.000000000: 1100 work+0x0 ptwrite %rax",
+        "7/7 1.000000000: [ptwrite 0x7]",
+        "7/7 1.000001500: 1105 work+0x5 ret",
+        "7/7 1.000001500: 1002 main+0x2 syscall",
+        "7/7 1.000001500: [paused by hardware]",
+    ];
+    assert_eq!(lines, expected);
+    let only = example().json_lines("-f insns --function main");
+    assert_eq!(
+        (only.len(), &only[2]["bytes"], &only[2]["time"]),
+        (3, &json!("0f05"), &json!(1_000_001_500))
+    );
+}
+
+#[test]
+fn branches_are_laid_out_as_by_perf() {
+    let expected = "    \
+    7/7         1.000000000:   tr strt                               0 [unknown] =>             1000 main+0x0
+    7/7         1.000000000:   call                               1000 main+0x0 =>             1100 work+0x0
+    7/7         1.000000000:   [ptwrite 0x7]
+    7/7         1.000001500:   return                             1105 work+0x5 =>             1002 main+0x2
+    7/7         1.000001500:   tr end  syscall                    1002 main+0x2 =>                0 [unknown]
+";
+    assert_eq!(example().text("-f branches"), expected);
+}
+
+#[test]
+fn latency_has_exact_percentiles_and_finds_the_slowest_call() {
+    let mut script = Script::begin("main", 0);
+    for nanos in (1..=200).map(|call| call * 37 % 201) {
+        script.call("work").wait(nanos).ret().jump("main", 0);
+    }
+    let saved = script.call("work").wait(1).ret().jump("main", 8).save();
+    let report = saved.json("-f latency --function work");
+    let work = row(&report["functions"], "work");
+    assert_eq!(
+        ["calls", "min", "p50", "p99", "max"].map(|key| work[key].as_u64().unwrap()),
+        [201, 1, 100, 198, 200]
+    );
+    assert_eq!(work["histogram"][7], json!({"from": 128, "to": 255, "calls": 73}));
+
+    let start = work["slowest"]["start"].as_u64().unwrap() - 1_000_000_000;
+    let slow = saved
+        .json_lines(&format!("-f calls --time 1.{start:09}, --min-duration 200ns --function work"));
+    assert_eq!((slow.len(), &slow[0]["start"]), (1, &work["slowest"]["start"]));
+}
+
+#[test]
+fn calls_narrow_by_function_depth_and_length() {
+    let mut script = Script::begin("main", 0);
+    let saved = script.call("a").call("quick").ret().call("slow").wait(2000).ret().ret().save();
+    assert_eq!(saved.tree("--function a"), ["a {", "  quick", "  slow", "} a"]);
+    assert_eq!(saved.tree("--function a --min-duration 2us"), ["a {", "  slow", "} a"]);
+    assert_eq!(saved.tree("--min-duration 2"), saved.tree("--max-depth 2"));
+    assert_eq!(saved.stacks("--function a --max-depth 1"), [("a".into(), 5)]);
+    assert_eq!(saved.stacks("--axis time"), [("main;a;slow".into(), 2000)]);
+    for format in ["calls", "insns", "profile", "latency", "folded", "perfetto"] {
+        let (status, message) = saved.failure(&format!("-f {format} --function absent"));
+        assert!(status == 1 && message.contains("named absent"), "{message}");
+    }
+    assert_eq!(saved.failure("-f ips --max-depth 1").0, 2);
+}
+
+#[test]
+fn without_timing_the_axis_is_instructions_and_says_so() {
+    let saved = Saved::new(
+        Scenario { timing: Timing::None, instructions: 1000, ..Scenario::default() }
+            .run()
+            .recording(),
+    );
+    assert!(String::from_utf8_lossy(&saved.run("-f calls").stderr).contains("in instructions"));
+    assert_eq!(saved.json("-f latency")["unit"], "instructions");
+    assert!(saved.failure("-f insns --time 1,2").1.contains("needs timestamps"));
+    assert_eq!(saved.failure("-f calls --min-duration 1us").0, 2);
+}
+
+#[test]
+fn names_stay_text() {
+    let name = "<script>\"&;\x1b[31m\n\u{9b}\u{ffff} 12";
+    let saved = Script::begin(name, 0).call("leaf").ret().save();
+    let is_unsafe = |c: char| c.is_control() && c != '\n' || c == '\u{ffff}';
+    for format in FORMATS {
+        let text = saved.text(&format!("-f {format}"));
+        assert!(!text.contains(is_unsafe) && !text.contains("31m\n"), "{format}: {text:?}");
+        assert!(!saved.text(&format!("-f {format} --json")).contains(is_unsafe), "{format}");
+    }
+    assert_eq!(saved.json_lines("-f calls")[1]["function"], name);
+    assert_eq!(
+        saved.stacks("").iter().map(|(stack, _)| stack.matches(';').count()).collect::<Vec<_>>(),
+        [0, 1]
+    );
+    let svg = saved.text("-f flamegraph");
+    assert!(
+        svg.contains("&lt;script&gt;") && !svg.contains("<script>\"") && !svg.contains('\u{ffff}')
+    );
+}
+
+#[test]
+fn stacks_sum_to_each_threads_instructions_whatever_the_jobs() {
+    let scenario = Scenario {
+        cpus: 3,
+        threads: 4,
+        processes: 2,
+        instructions: 60_000,
+        slice: 2000,
+        psb_period: 512,
+        ..Scenario::default()
+    };
+    let simulation = scenario.run();
+    let saved = Saved::new(simulation.recording());
+    let lines = saved.json_lines("-f folded");
+    for (thread, truth) in &simulation.truth {
+        let own = lines.iter().filter(|line| line["tid"] == thread.tid.0);
+        assert_eq!(
+            own.map(|line| line["instructions"].as_u64().unwrap()).sum::<u64>(),
+            truth.len() as u64
+        );
+    }
+    let split = Saved::new(simulation.recording().correlate());
+    for format in FORMATS.iter().chain(&["perfetto", "flamegraph"]) {
+        assert!(
+            saved.bytes(&format!("-f {format} -j 1")) == split.bytes(&format!("-f {format} -j 3")),
+            "{format}"
+        );
+    }
+}

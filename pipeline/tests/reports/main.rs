@@ -1,0 +1,10 @@
+//! The reports of pt-decode: on traces written by hand, on a simulated machine, and on real programs.
+
+mod formats;
+mod harness;
+mod narrowing;
+#[cfg(all(target_os = "linux", target_arch = "x86_64"))]
+mod programs;
+mod script;
+mod stacks;
+mod timeline;

@@ -1,0 +1,97 @@
+//! `--last` and `--time`.
+
+use std::fs::File;
+
+use ptpipe::frame::{Chunk, Frame};
+use ptpipe_corpus::{Scenario, Simulation, Timing};
+
+use crate::harness::Saved;
+
+fn machine(cpus: u32, timing: Timing) -> Simulation {
+    let threads = if cpus == 0 { 1 } else { 4 };
+    Scenario {
+        cpus,
+        threads,
+        timing,
+        instructions: 600_000,
+        psb_period: 2048,
+        ..Scenario::default()
+    }
+    .run()
+}
+
+/// In many frames, so that there are some to skip.
+fn in_pieces(simulation: &Simulation) -> Saved {
+    let pieces = simulation.frames().into_iter().flat_map(|frame| match frame {
+        Frame::Chunk(chunk) => (0..chunk.bytes.len())
+            .step_by(5000)
+            .map(|at| {
+                let bytes = chunk.bytes.slice(at..chunk.bytes.len().min(at + 5000));
+                Frame::Chunk(Chunk { offset: chunk.offset + at as u64, bytes, ..chunk })
+            })
+            .collect(),
+        other => vec![other],
+    });
+    Saved::new(simulation.recording_of(pieces.collect()))
+}
+
+#[test]
+fn last_is_the_tail_of_the_whole() {
+    for (cpus, timing, only) in
+        [(0, Timing::None, ""), (2, Timing::Mtc, ""), (2, Timing::Tsc, "--tid 102")]
+    {
+        let saved = in_pieces(&machine(cpus, timing));
+        let whole = saved.text(&format!("-f ips {only}"));
+        let whole: Vec<_> = whole.lines().collect();
+        for count in [1, 2, 101, 25_000, 2_000_000] {
+            let (options, tail) =
+                (format!("{only} --last {count}"), &whole[whole.len().saturating_sub(count)..]);
+            assert!(
+                saved.text(&format!("-f ips {options}")).lines().eq(tail.iter().copied()),
+                "{options}"
+            );
+            assert_eq!(saved.json(&format!("-f profile {options}"))["instructions"], tail.len());
+        }
+        let piped = saved
+            .command("-f insns --last 50")
+            .stdin(File::open(saved.path("trace.ptf")).unwrap())
+            .output();
+        assert_eq!(piped.unwrap().stdout, saved.bytes("-f insns --last 50"));
+    }
+}
+
+#[test]
+fn trace_outside_the_selection_is_not_even_read() {
+    let saved = in_pieces(&machine(0, Timing::Mtc));
+    let last = saved.json_lines("-f insns --last 100");
+    let since = format!("-f ips --time 0.{:09},", last[0]["time"].as_u64().unwrap());
+    let before = saved.text(&since);
+
+    let mut bytes = std::fs::read(saved.path("trace.ptf")).unwrap();
+    bytes[12_000] ^= 1;
+    std::fs::write(saved.path("trace.ptf"), bytes).unwrap();
+    assert!(saved.failure("").1.contains("checksum"));
+    assert_eq!((saved.json_lines("-f insns --last 100"), saved.text(&since)), (last, before));
+}
+
+#[test]
+fn adjacent_times_share_out_the_flow() {
+    let simulation = machine(2, Timing::Mtc);
+    let (whole, pieces) = (Saved::new(simulation.recording()), in_pieces(&simulation));
+    let ranges = [",0.000050000", "0.000050001,0.0001501", "0.000150101,"];
+    let flow = ranges.map(|range| pieces.text(&format!("-f ips --tid 101 --time {range}")));
+    assert!(
+        flow.iter().all(|part| !part.is_empty()) && flow.concat() == whole.text("-f ips --tid 101")
+    );
+
+    let middle = format!("--time {}", ranges[1]);
+    assert_eq!(pieces.json(&middle), whole.json(&middle));
+    let times: Vec<_> = pieces
+        .json_lines(&format!("-f branches {middle}"))
+        .iter()
+        .map(|line| line["time"].as_u64().unwrap())
+        .collect();
+    assert!(!times.is_empty() && times.iter().all(|time| (50_001..=150_100).contains(time)));
+    assert!(pieces.failure("--time 5,6").1.contains("in that --time"));
+    assert_eq!(pieces.failure("--time 6,5").0, 2);
+}
