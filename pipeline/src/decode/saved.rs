@@ -98,15 +98,19 @@ impl Saved {
 
     /// The time of the first PSB in these frames.
     fn first_time(&self, indices: &[usize]) -> Option<Tsc> {
-        let edge = indices.iter().find_map(|&index| match self.frames[index].clone().read() {
-            Frame::Chunk(chunk) => {
-                edge_at(&chunk.bytes[psb::find(&chunk.bytes)?..], &self.header.setup.clock, false)
+        let edge = indices.iter().find_map(|&index| {
+            match self.frames[index].read(true).into_iter().next()? {
+                Frame::Chunk(chunk) => edge_at(
+                    &chunk.bytes[psb::find(&chunk.bytes)?..],
+                    &self.header.setup.clock,
+                    false,
+                ),
+                Frame::Blocks(blocks) => {
+                    let is_psb = |block: &&Block| block.kind == BlockKind::Psb;
+                    blocks.blocks.iter().find(is_psb).map(|block| block.start)
+                }
+                _ => None,
             }
-            Frame::Blocks(blocks) => {
-                let is_psb = |block: &&Block| block.kind == BlockKind::Psb;
-                blocks.blocks.iter().find(is_psb).map(|block| block.start)
-            }
-            _ => None,
         });
         edge?.time
     }
@@ -139,13 +143,32 @@ impl Saved {
     }
 
     fn recording_of(&self, kept: &FxHashMap<Stream, Range<usize>>) -> Recording {
-        let is_kept = |index: usize, frame: &Stored| {
-            frame.trace().is_none_or(|(stream, _)| {
-                self.tracks[&stream][kept[&stream].clone()].binary_search(&index).is_ok()
+        let ends = |pick: fn(&[usize]) -> Option<&usize>| {
+            kept.iter().filter_map(move |(stream, range)| {
+                pick(&self.tracks[stream][range.clone()]).copied()
             })
         };
-        let frames = self.frames.iter().enumerate().filter(|&(index, frame)| is_kept(index, frame));
-        let frames: Vec<_> = frames.map(|(_, frame)| frame.clone()).collect();
-        Recording::new(self.header.clone(), frames.into_iter().map(Stored::read))
+        let (first, last) =
+            (ends(<[_]>::first).min().unwrap_or(0), ends(<[_]>::last).max().unwrap_or(0));
+        // Even the watermarks are a page each to fetch. Those among the kept trace matter, and the
+        // one in force at its start.
+        let raises =
+            |frame: &Stored| matches!(frame, Stored::Unread(unread) if unread.raises_watermark);
+        let in_force = self.frames[..first].iter().rposition(raises);
+        let frames = self.frames.iter().enumerate().filter_map(|(index, frame)| {
+            let is_kept = frame.trace().is_none_or(|(stream, _)| {
+                self.tracks[&stream][kept[&stream].clone()].binary_search(&index).is_ok()
+            });
+            // The end frame may come after the last frame of trace.
+            let is_near = (first..=last).contains(&index)
+                || Some(index) == in_force
+                || index + 1 == self.frames.len();
+            (is_kept || is_near).then(|| (frame.clone(), is_kept))
+        });
+        let frames: Vec<_> = frames.collect();
+        Recording::new(
+            self.header.clone(),
+            frames.into_iter().flat_map(|(frame, is_kept)| frame.read(is_kept)),
+        )
     }
 }

@@ -95,3 +95,19 @@ fn adjacent_times_share_out_the_flow() {
     assert!(pieces.failure("--time 5,6").1.contains("in that --time"));
     assert_eq!(pieces.failure("--time 6,5").0, 2);
 }
+
+#[test]
+fn seeking_works_where_watermarks_have_cut_blocks() {
+    let simulation = machine(2, Timing::Mtc);
+    let live = || simulation.recording_of(simulation.live_frames(3000));
+    for saved in [live(), live().correlate()].map(Saved::new) {
+        let whole = saved.text("-f ips");
+        let last = saved.text("-f ips --last 30000");
+        assert!(last.lines().count() == 30_000 && whole.ends_with(&last));
+        let part = |range| saved.text(&format!("-f ips --tid 101 --time {range}"));
+        let parts = [",0.0001", "0.000100001,"].map(part);
+        assert!(
+            !parts.contains(&String::new()) && parts.concat() == saved.text("-f ips --tid 101")
+        );
+    }
+}
