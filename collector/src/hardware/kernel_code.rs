@@ -7,6 +7,7 @@ use std::os::unix::fs::FileExt;
 
 use object::build::elf::{Builder, SectionData};
 use object::{Endianness, Object, ObjectSegment, ReadCache, elf};
+use ptpipe_decoder::sideband::kallsyms::{self, KernelFunction};
 use ptpipe_decoder::sideband::{ImageName, Mapping, Scope};
 
 use super::error::Context;
@@ -29,26 +30,20 @@ impl Symbol {
 
 /// The code symbols of the kernel and its modules, in order. Each reaches to the next.
 pub fn kernel_symbols(machine: &Machine) -> Result<Vec<Symbol>, Error> {
-    let mut symbols: Vec<_> = (machine.read("proc/kallsyms")?.lines())
-        .filter_map(|line| {
-            let mut words = line.split_whitespace();
-            let start = u64::from_str_radix(words.next()?, 16).ok().filter(|&start| start != 0)?;
-            let kind = words.next().filter(|kind| ["t", "T", "w", "W"].contains(kind))?;
-            Some(Symbol::new(words.next()?, start..start, kind == "T"))
-        })
-        .collect();
-    symbols.sort_by_key(|symbol| symbol.range.start);
-    let mut next = symbols.last().map(|last| last.range.clone()).ok_or_else(|| Error::Denied {
-        what: "kernel code by name".into(),
-        remedy: "/proc/kallsyms hides its addresses. Run as root, with the sysctl \
-                 kernel.kptr_restrict below 2"
-            .into(),
-    })?;
-    for symbol in symbols.iter_mut().rev() {
-        symbol.range.end = if symbol.range.start < next.start { next.start } else { next.end };
-        next = symbol.range.clone();
+    let text = machine.read("proc/kallsyms")?;
+    let functions = kallsyms::functions(text.as_bytes());
+    if functions.is_empty() {
+        return Err(Error::Denied {
+            what: "kernel code by name".into(),
+            remedy: "/proc/kallsyms hides its addresses. Run as root, with the sysctl \
+                     kernel.kptr_restrict below 2"
+                .into(),
+        });
     }
-    Ok(symbols)
+    let symbol = |KernelFunction { range, name, global }| {
+        Symbol::new(&String::from_utf8_lossy(name), range, global)
+    };
+    Ok(functions.into_iter().map(symbol).collect())
 }
 
 /// The kernel and each of its modules: where it is, and an ELF image of it.

@@ -9,7 +9,8 @@ use rustc_hash::FxHashMap;
 
 use super::needs::{Findings, Needs, NeedsId};
 use super::program::{BlockId, Known, Program, Reader, RegionId, bytes_from};
-use super::step::{Effect, Fault, Phase, Rules, State, step};
+use super::state::{Phase, State};
+use super::step::{Effect, Fault, Rules, step};
 use super::transitions::{MAX_PUSHES, Row, StateId, Transition, Transitions};
 use super::{Pause, Span, Transfer};
 use crate::code::{Memory, Origin};

@@ -3,7 +3,8 @@
 use super::lane::Lane;
 use super::lockstep::{self, LANES, ROUNDS, Tapes};
 use super::needs::{Findings, Met, NEEDS_NOTHING};
-use super::step::{Phase, Rules, State};
+use super::state::{Phase, State};
+use super::step::Rules;
 use super::transitions::Row;
 use super::{GapCause, Mark, Place, Sink, StepCache, StepId};
 use crate::clock::{Clock, ClockConfig, Tsc, goes_back};

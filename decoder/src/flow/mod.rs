@@ -18,8 +18,10 @@ mod program;
 mod return_stack;
 mod sink;
 mod span;
+mod state;
 mod step;
 mod transitions;
+mod walk;
 
 pub use crate::lexer::ExecMode;
 pub use cache::{Step, StepCache, StepId};

@@ -1,5 +1,6 @@
 //! Sideband: what the operating system did while the trace ran.
 
+pub mod kallsyms;
 pub mod perf;
 
 use minicbor::{Decode, Encode};

@@ -3,28 +3,18 @@
 use std::collections::BTreeMap;
 
 use bstr::ByteSlice;
+use ptpipe_decoder::sideband::kallsyms::{self, KernelFunction};
 
 use crate::frame::Function;
 
-/// The size of the last symbol, or of one that a wide hole follows, is unknown.
-const MAX_KERNEL_FUNCTION_LEN: u64 = 1 << 20;
-
-/// The functions in lines of `ADDRESS TYPE NAME [MODULE]`, with their addresses as offsets. Each
-/// reaches to the next symbol. Without the right to see addresses, they all read as zero.
+/// The functions in a kallsyms, with their addresses as offsets.
 pub fn kallsyms(text: &[u8]) -> Vec<Function> {
-    let symbols = text.lines().filter_map(|line| {
-        let mut fields = line.fields_with(|c| c.is_ascii_whitespace());
-        let address = hex(fields.next()?).filter(|&address| address != 0)?;
-        Some((address, matches!(fields.next()?, b"t" | b"T" | b"w" | b"W"), fields.next()?))
-    });
-    let mut symbols: Vec<_> = symbols.collect();
-    symbols.sort_by_key(|&(address, ..)| address);
-    let functions = symbols.iter().filter(|(_, is_code, _)| *is_code).map(|&(offset, _, name)| {
-        let next = symbols.get(symbols.partition_point(|&(address, ..)| address <= offset));
-        let end = next.map_or(u64::MAX, |&(address, ..)| address);
-        Function { offset, len: (end - offset).min(MAX_KERNEL_FUNCTION_LEN), name: name.into() }
-    });
-    functions.collect()
+    let function = |KernelFunction { range, name, .. }| Function {
+        offset: range.start,
+        len: range.end - range.start,
+        name: name.into(),
+    };
+    kallsyms::functions(text).into_iter().map(function).collect()
 }
 
 /// The functions in lines of `ADDRESS SIZE NAME`, with their addresses as offsets. Of those at one

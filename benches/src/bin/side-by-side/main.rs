@@ -72,6 +72,11 @@ fn main() -> Result<()> {
     Ok(())
 }
 
+fn done(result: u64) -> Result<()> {
+    std::hint::black_box(result);
+    Ok(())
+}
+
 /// Below this, starting a process takes a good part of the time, so both sides run in process.
 const SMALL: usize = 2 << 20;
 
@@ -81,7 +86,7 @@ fn one_thread(race: &mut Race, subject: &Subject) -> Result<()> {
     let Subject { name, setup, images, .. } = subject;
     let cold = || ptpipe_benches::profile(&mut Decoder::new(setup), trace, code, images).1;
     let (how, ours): (_, &dyn Fn() -> Result<()>) = match trace.len() < SMALL {
-        true => ("flow in process", &|| Ok(_ = cold())),
+        true => ("flow in process", &|| done(cold())),
         false => ("flow", &|| run(&mut subject.command("pt-decode", &["--format", "profile"]))),
     };
     race.pin(true)?;
@@ -106,7 +111,7 @@ fn one_thread(race: &mut Race, subject: &Subject) -> Result<()> {
             &format!("warm edge map, {name}"),
             "iptr",
             trace.len(),
-            || Ok(_ = edges.add(trace, code, &mut map)),
+            || done(edges.add(trace, code, &mut map)),
             || peer.decode(trace),
         )?;
     }

@@ -65,7 +65,8 @@ impl Subject {
     fn add(&mut self, frame: Frame) -> Result<()> {
         match &frame {
             Frame::Blocks(blocks) => {
-                return Ok(self.traces.entry(blocks.stream).or_default().extend(&blocks.bytes[..]));
+                self.traces.entry(blocks.stream).or_default().extend(&blocks.bytes[..]);
+                return Ok(());
             }
             Frame::End(ending) => return ending.result(),
             Frame::Image(name, content) => _ = self.images.named(name, Some(content.clone())),
