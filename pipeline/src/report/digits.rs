@@ -48,21 +48,26 @@ impl Prefix {
     }
 
     /// Appends it to `out`, for a line at `position`.
-    #[inline]
+    #[inline(always)]
     pub fn push(&mut self, position: u64, out: &mut Vec<u8>) {
-        // From one line to the next, it is seldom that more than the last digits change.
-        if position / 10_000 != self.position / 10_000 || position < 10_000 {
-            self.rewrite(position);
+        if position != self.position || self.len == 0 {
+            self.move_to(position);
         }
         let end = out.len() + self.len;
         out.extend_from_slice(&self.text);
         out.truncate(end);
-        if position >= 10_000 {
-            let last = (position % 10_000) as u16;
-            out[end - 4..].copy_from_slice(
-                &[last / 1000, last / 100, last / 10, last].map(|digit| b'0' + (digit % 10) as u8),
-            );
+    }
+
+    /// From one line to the next, it is seldom that more than the last digits change.
+    fn move_to(&mut self, position: u64) {
+        if position / 10_000 != self.position / 10_000 || position < 10_000 {
+            return self.rewrite(position);
         }
+        let last = (position % 10_000) as u16;
+        let digits =
+            [last / 1000, last / 100, last / 10, last].map(|part| b'0' + (part % 10) as u8);
+        self.text[self.len - 4..self.len].copy_from_slice(&digits);
+        self.position = position;
     }
 
     #[cold]
