@@ -4,6 +4,7 @@ pub mod hardware;
 mod images;
 mod machine;
 mod maps;
+pub mod sampling;
 mod signals;
 mod sink;
 mod snapshot;

@@ -5,6 +5,7 @@ use std::io;
 
 use ptpipe_decoder::clock::Tsc;
 use ptpipe_decoder::ids::Stream;
+use ptpipe_decoder::sample::Samples;
 use ptpipe_decoder::setup::Setup;
 use ptpipe_decoder::sideband::{ImageName, Sideband};
 
@@ -38,7 +39,9 @@ pub enum Record<'a> {
     Loss(Stream),
     /// The stream has ended. Should it start again, its offsets start again too.
     Close(Stream),
-    /// All trace and sideband older than this has been passed on. Readers wait for watermarks,
+    /// The next samples, in time order.
+    Samples(Samples),
+    /// All trace, sideband and samples older than this have been passed on. Readers wait for watermarks,
     /// so a recorder sends several a second.
     Watermark(Tsc),
 }

@@ -29,6 +29,7 @@ pub mod ids;
 mod lexer;
 pub mod packet;
 pub mod psb;
+pub mod sample;
 pub mod scan;
 pub mod setup;
 pub mod sideband;

@@ -45,6 +45,12 @@ impl Setup {
     /// The bit of [`Setup::config`] that turns return compression off: perf's `noretcomp`.
     pub const NO_RETURN_COMPRESSION: u64 = 1 << 11;
 
+    /// That of an input with samples and no trace, whose times are nanoseconds.
+    pub fn of_samples() -> Self {
+        let conversion = TscConversion::new(1, 0, 0);
+        Self { producer: Producer::Sampler, conversion, ..Self::default() }
+    }
+
     /// Whether returns may be compressed. Decoding is faster if they are known not to be.
     pub fn compresses_returns(&self) -> bool {
         self.config.is_none_or(|config| config & Self::NO_RETURN_COMPRESSION == 0)
@@ -73,4 +79,7 @@ pub enum Producer {
     /// The software recorder. Its flow is exact, but recording distorts its times.
     #[n(1)]
     Software,
+    /// Nothing: the recording has samples, and no trace.
+    #[n(2)]
+    Sampler,
 }

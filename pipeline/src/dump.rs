@@ -139,6 +139,10 @@ pub fn frames(recording: Recording, out: &mut impl Write) -> io::Result<Ending> 
                 line(format!("executions  {}", executions.len()))?;
                 executions.iter().try_for_each(|execution| line(format!("  {execution:?}")))?;
             }
+            Frame::Samples(frame) => {
+                line(format!("samples     {} of {:?}", frame.samples.len(), frame.sessions))?;
+                frame.samples.iter().try_for_each(|sample| line(format!("  {sample:?}")))?;
+            }
             Frame::Watermark(watermark) => line(format!(
                 "watermark   trace {}, sideband {}",
                 watermark.trace.0, watermark.sideband.0

@@ -68,7 +68,7 @@ impl<W: Write> Sink for FrameSink<W> {
                     .out
                     .take()
                     .ok_or_else(|| io::Error::other("the recorder gave two setups"))?;
-                self.jitdumps = (setup.producer == Producer::Hardware)
+                self.jitdumps = (setup.producer != Producer::Software)
                     .then(|| (Jitdumps::new(None), setup.conversion.is_some()));
                 self.writer = Some(Writer::new(out, &Header { setup, ..Header::default() })?);
                 return Ok(());
@@ -94,6 +94,7 @@ impl<W: Write> Sink for FrameSink<W> {
                 until: Some(until),
                 bytes: Bytes::copy_from_slice(bytes),
             }),
+            Record::Samples(samples) => Frame::Samples(samples),
             Record::Loss(stream) => Frame::Loss(stream),
             Record::Close(stream) => Frame::Close(stream),
             Record::Watermark(time) => {

@@ -16,7 +16,8 @@ use super::perf::{Event, Place};
 
 pub struct Host {
     pub machine: Machine,
-    pub pmu: Pmu,
+    /// `None` if nothing is to be traced.
+    pmu: Option<Pmu>,
     pub online: CpuList,
     pub clock: Clock,
     /// Read once, because its length changes with the CPUs' frequencies.
@@ -25,15 +26,19 @@ pub struct Host {
 }
 
 impl Host {
-    pub fn new(machine: Machine) -> Result<Self, Error> {
+    pub fn new(machine: Machine, traces: bool) -> Result<Self, Error> {
         Ok(Self {
-            pmu: machine.pmu()?,
+            pmu: traces.then(|| machine.pmu()).transpose()?,
             online: machine.online_cpus()?,
             clock: Clock::new(&machine)?,
             epoll: Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC).context(|| "create an epoll")?,
             cpuinfo: machine.read("proc/cpuinfo")?,
             machine,
         })
+    }
+
+    pub(super) fn pmu(&self) -> Result<&Pmu, Error> {
+        self.pmu.as_ref().ok_or_else(|| Error::Invalid("this recording has only samples".into()))
     }
 
     /// Opens an event whose records are timed by our clock.

@@ -70,7 +70,7 @@ impl Machine {
     }
 
     /// The bytes of rings that this user may have, or `None` if there is no limit.
-    pub(super) fn lockable(&self) -> Option<u64> {
+    pub(crate) fn lockable(&self) -> Option<u64> {
         let status = fs::read("/proc/thread-self/status").ok()?;
         let status: procfs::process::Status = procfs::FromRead::from_read(&status[..]).ok()?;
         if status.capeff >> CAP_IPC_LOCK & 1 == 1 || self.sysctl("perf_event_paranoid")? < 0 {
@@ -129,11 +129,11 @@ impl Machine {
         }
     }
 
-    pub(super) fn sysctl(&self, name: &str) -> Option<i64> {
+    pub(crate) fn sysctl(&self, name: &str) -> Option<i64> {
         self.read(&format!("proc/sys/kernel/{name}")).ok()?.trim().parse().ok()
     }
 
-    pub(super) fn read(&self, path: &str) -> Result<String, Error> {
+    pub(crate) fn read(&self, path: &str) -> Result<String, Error> {
         fs::read_to_string(self.path(path)).context(|| format!("read /{path}"))
     }
 

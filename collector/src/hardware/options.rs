@@ -9,6 +9,7 @@ use super::live::StartRequest;
 use super::perf::PAGE;
 use super::{CpuList, Error, EventSpec, FilterSpec};
 use crate::Snapshot;
+use crate::sampling::SessionSpec;
 
 /// The largest trace buffer.
 pub(super) const LARGEST_BUFFER: u64 = 4 << 30;
@@ -42,6 +43,8 @@ pub enum Mode {
     /// Snapshot rings that a [`Session`](super::live::Session) starts and stops. Without a
     /// first request, nothing is traced until it does.
     Live(Option<StartRequest>),
+    /// No trace, and so no need for PT: only sideband and the samples of [`Options::sessions`].
+    Untraced,
 }
 
 /// How to record.
@@ -62,6 +65,8 @@ pub struct Options {
     /// Keeps only the latest trace, and writes it on request, at a trigger, or at the end. The
     /// trigger ends the recording. The size, rounded up, replaces the default for `buffer_size`.
     pub snapshot: Option<Snapshot>,
+    /// What to sample in the target. All samples are kept, also when the trace is not.
+    pub sessions: Vec<SessionSpec>,
     /// Makes SIGUSR2 write a snapshot, and SIGINT and SIGTERM end the recording and reach a
     /// launched command.
     pub catch_signals: bool,

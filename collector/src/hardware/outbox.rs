@@ -10,6 +10,7 @@ use std::sync::mpsc::{self, Receiver, Sender, SyncSender};
 
 use ptpipe_decoder::clock::Tsc;
 use ptpipe_decoder::ids::Stream;
+use ptpipe_decoder::sample::Sample;
 use ptpipe_decoder::sideband::{Change, ImageName, Sideband};
 
 use crate::{Content, Record, Sink};
@@ -35,7 +36,15 @@ pub enum Message {
 
 impl Message {
     fn weight(&self) -> usize {
-        size_of::<Self>() + if let Self::Trace { bytes, .. } = self { bytes.len() } else { 0 }
+        let sample = |it: &Sample| {
+            size_of_val(it) + size_of_val(&it.counts[..]) + size_of_val(&it.stack[..])
+        };
+        size_of::<Self>()
+            + match self {
+                Self::Trace { bytes, .. } => bytes.len(),
+                Self::Record(Record::Samples(batch)) => batch.samples.iter().map(sample).sum(),
+                _ => 0,
+            }
     }
 }
 

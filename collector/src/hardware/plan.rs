@@ -41,7 +41,7 @@ impl Plan {
             Mode::Request(request) | Mode::Live(Some(request)) => {
                 return Self::requested(options, request).map(Some);
             }
-            Mode::Live(None) => return Ok(None),
+            Mode::Live(None) | Mode::Untraced => return Ok(None),
         };
         if layout == Layout::PerThread && options.cpus.is_some() {
             return Err(Error::Invalid("a thread's buffer cannot be limited to some CPUs".into()));

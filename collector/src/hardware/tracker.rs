@@ -12,7 +12,7 @@ use ptpipe_decoder::sideband::Sideband;
 
 use super::error::{Context, Error};
 use super::host::{Host, is_spent, map_error};
-use super::perf::{self, Control, DataRing, Event, Kind, Place};
+use super::perf::{self, Control, DataRing, Event, Kind, PerfRecord, Place};
 
 /// A CPU's ring, if memory may be locked freely, and if not. An unprivileged user has 516 KiB a
 /// CPU for certain, and the trace needs its share.
@@ -30,6 +30,11 @@ pub struct Tracker {
 impl Tracker {
     pub fn new(host: &Host) -> Result<Self, Error> {
         let size = if host.machine.lockable().is_none() { RING_SIZES.0 } else { RING_SIZES.1 };
+        Self::with_rings(host, size)
+    }
+
+    /// With a ring of `size` bytes for each CPU.
+    pub fn with_rings(host: &Host, size: u64) -> Result<Self, Error> {
         let mut attr = perf::dummy();
         attr.set_disabled(1);
         attr.set_watermark(1);
@@ -90,6 +95,14 @@ impl Tracker {
     pub fn is_deserted(&mut self) -> bool {
         while self.threads.pop_if(|events| is_spent(&*events[0])).is_some() {}
         self.threads.is_empty()
+    }
+
+    /// Empties the rings, for events whose records are no sideband.
+    pub fn each_record(
+        &mut self,
+        mut visit: impl FnMut(PerfRecord<'_>) -> io::Result<()>,
+    ) -> io::Result<()> {
+        self.rings.values_mut().try_for_each(|(_, ring)| ring.drain(&mut visit))
     }
 
     /// Appends the sideband so far, and tells whether there was a sample among it. While

@@ -86,6 +86,7 @@ impl Sink for Shared {
                 log.offsets.remove(&stream);
                 log.closed.insert(stream);
             }
+            Record::Samples(_) => panic!("these recordings have no sessions"),
             Record::Watermark(time) => {
                 assert!(time >= log.watermark);
                 log.watermark = time;

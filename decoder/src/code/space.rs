@@ -114,17 +114,17 @@ impl AddressSpace {
             let last = self.pieces.range(address..).next().map_or(u64::MAX, |(next, _)| next - 1);
             return Region::without_bytes(first, last, Origin::Unmapped);
         };
-        let count_until = |limit: &Tsc| piece.history.partition_point(|(time, _)| time <= limit);
-        let in_force = count_until(span.start()).saturating_sub(1)..count_until(span.end());
-        let in_force = piece.history.get(in_force).unwrap_or_default();
-        let mut contents = in_force.iter().filter_map(|(_, placed)| placed.as_ref());
-        match contents.next() {
-            None => Region::without_bytes(first, piece.last, Origin::Unmapped),
-            Some(placed) if contents.all(|other| other.origin() == placed.origin()) => {
-                placed.region(address, first, piece.last)
-            }
-            Some(_) => Region::without_bytes(first, piece.last, Origin::Ambiguous),
+        match piece.during(span) {
+            Ok(placed) => placed.region(address, first, piece.last),
+            Err(origin) => Region::without_bytes(first, piece.last, origin),
         }
+    }
+
+    /// The origin of [`AddressSpace::region_during`], without a look at the bytes.
+    pub fn origin_during(&self, address: u64, span: &RangeInclusive<Tsc>) -> Origin {
+        let below = self.pieces.range(..=address).next_back();
+        let piece = below.map(|(_, piece)| piece).filter(|piece| address <= piece.last);
+        piece.map_or(Origin::Unmapped, |it| it.during(span).map_or_else(|why| why, Placed::origin))
     }
 
     /// Notes a change, and returns its time, which is no earlier than the last one's.
@@ -158,6 +158,17 @@ impl Memory for AddressSpace {
 }
 
 impl Piece {
+    /// The one content that it had during `span`, or why there is none.
+    fn during(&self, span: &RangeInclusive<Tsc>) -> Result<&Placed, Origin> {
+        let count_until = |limit: &Tsc| self.history.partition_point(|(time, _)| time <= limit);
+        let in_force = count_until(span.start()).saturating_sub(1)..count_until(span.end());
+        let in_force = self.history.get(in_force).unwrap_or_default();
+        let mut contents = in_force.iter().filter_map(|(_, placed)| placed.as_ref());
+        let placed = contents.next().ok_or(Origin::Unmapped)?;
+        let is_sole = contents.all(|other| other.origin() == placed.origin());
+        is_sole.then_some(placed).ok_or(Origin::Ambiguous)
+    }
+
     fn current(&self) -> Option<&Placed> {
         self.history.last()?.1.as_ref()
     }

@@ -9,9 +9,12 @@ use ptpipe_decoder::ids::Pid;
 
 use super::input::Input;
 use super::output::Output;
-use super::{Command, UsageError, note};
+use super::{Command, UsageError, note, size};
 use crate::Recording;
 use crate::convert::{self, Gathered};
+
+/// About a second of decoding.
+const DEFAULT_SHARD_SIZE: u64 = 256 << 20;
 
 /// Write an Intel PT recording in another form: for keeping, or for perf, LLDB or libipt
 #[derive(Debug, clap::Parser)]
@@ -29,6 +32,9 @@ pub struct Convert {
     /// The targets of --compact [default: those of the recording]
     #[arg(long, value_name = "PID", value_delimiter = ',', requires = "compact")]
     pid: Vec<u32>,
+    /// The bytes of trace and samples in each shard [default: 256M]
+    #[arg(long, value_name = "SIZE", value_parser = size)]
+    shard_size: Option<u64>,
     #[command(flatten)]
     input: Input,
 }
@@ -43,18 +49,23 @@ enum Form {
     Bundle,
     /// The packets alone: a file, or a folder of files if there are several streams
     Raw,
+    /// A folder of frame files that each decode on their own, for a cluster
+    Shards,
 }
 
 impl Command for Convert {
     fn run(self) -> Result<ExitCode> {
         let usage = "--compact goes with --to bundle";
         ensure!(!self.compact || self.to == Form::Bundle, UsageError(usage.into()));
+        let usage = "--shard-size goes with --to shards";
+        ensure!(self.shard_size.is_none() || self.to == Form::Shards, UsageError(usage.into()));
         let mut notes = Vec::new();
         let outcome = match self.to {
             Form::Frames => self.frames(self.input.open()?, &mut notes),
             Form::Perf => self.perf(self.input.open()?, &mut notes),
             Form::Bundle => self.bundle(&mut notes),
             Form::Raw => self.raw(self.input.open()?),
+            Form::Shards => self.shards(&mut notes),
         };
         notes.iter().for_each(|text| note::<Self>(text));
         outcome.map(|()| ExitCode::SUCCESS)
@@ -91,6 +102,7 @@ impl Convert {
             PathBuf::from(name)
         });
         let gathered = Gathered::new(recording)?;
+        note_samples(&gathered, notes);
         let outcome = gathered.write_perf(&output.file, beside.as_deref(), notes);
         output.conclude(outcome.and_then(|()| gathered.ending.result()))
     }
@@ -101,8 +113,15 @@ impl Convert {
             true => Gathered::compact(self.input.open()?, self.pid.iter().copied().map(Pid))?,
             false => Gathered::new(self.input.open()?)?,
         };
+        note_samples(&gathered, notes);
         gathered.write_bundle(folder, notes)?;
         gathered.ending.result()
+    }
+
+    fn shards(&self, notes: &mut Vec<String>) -> Result<()> {
+        let folder = self.folder("shards are a folder of files")?;
+        let size = self.shard_size.unwrap_or(DEFAULT_SHARD_SIZE);
+        convert::write_shards(self.input.open()?, folder, size, notes)?.result()
     }
 
     fn raw(&self, recording: Recording) -> Result<()> {
@@ -118,5 +137,11 @@ impl Convert {
         let why = format!("the recording has {} streams, and each needs a file", streams.len());
         gathered.write_raw_folder(self.folder(&why)?)?;
         gathered.ending.result()
+    }
+}
+
+fn note_samples(gathered: &Gathered, notes: &mut Vec<String>) {
+    if let samples @ 1.. = gathered.samples {
+        notes.push(format!("{samples} sample(s) left out: only frames and shards hold them"));
     }
 }

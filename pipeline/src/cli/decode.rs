@@ -7,7 +7,7 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::{Context, Result, ensure};
-use ptpipe_decoder::setup::Setup;
+use ptpipe_decoder::setup::{Producer, Setup};
 
 use super::formats::{AxisChoice, Format, Shape};
 use super::input::Input;
@@ -19,7 +19,7 @@ use crate::report::perfetto::Timeline;
 use crate::report::stacks::{Detail, Narrowed, Narrowing, Observer, Stacks};
 use crate::report::{
     self, Axis, CallTree, Coverage, Folded, Grouping, Hits, InclusiveProfile, Ips, Latency, Length,
-    Listed, Listing, Profile, Rendering, Style, View,
+    Listed, Listing, Profile, Rendering, Style, Tables, View,
 };
 
 /// About as many slices as the Perfetto UI, which has 32-bit memory, is comfortable with.
@@ -32,7 +32,7 @@ pub struct Decode {
     /// The report
     #[arg(short, long, default_value = "summary")]
     format: Format,
-    /// Write the report to this file [default: stdout]
+    /// Write the report to this file, or tables to this folder [default: stdout]
     #[arg(short, long, value_name = "PATH")]
     output: Option<PathBuf>,
     #[command(flatten)]
@@ -49,12 +49,19 @@ pub struct Decode {
 impl Command for Decode {
     fn run(self) -> Result<ExitCode> {
         self.shape.check(self.format)?;
-        let output = Output::create(self.output.as_deref())?;
+        let file = self.output.as_deref().filter(|_| self.format != Format::Tables);
+        let output = Output::create(file)?;
         let to_terminal = output.file.is_terminal();
         let usage = "a Perfetto trace is binary, and not for a terminal: give -o FILE";
         ensure!(!(to_terminal && self.format == Format::Perfetto), UsageError(usage.into()));
 
         let mut selected = self.input.select(&self.options)?;
+        ensure!(
+            selected.recording.header.setup.producer != Producer::Sampler
+                || self.format.shows_samples(),
+            "the recording has samples and no Intel PT trace: --format summary, tables and \
+             perfetto show those"
+        );
         let mut progress = None;
         // A pager or a live program may share the terminal, and a bar would be drawn over their text.
         let is_shared =
@@ -144,7 +151,28 @@ impl Decode {
             }
             Format::Perfetto => {
                 let axis = axis()?;
-                self.follow_calls(selected, axis, Timeline::new(axis, out)?, &view)
+                let timeline = Timeline::new(axis, out)?.with_samples(&selected.recording.header);
+                let ledger = self.follow_calls(selected, axis, timeline, &view)?;
+                if !axis.is_time() && ledger.samples.count() > 0 {
+                    note::<Self>(
+                        "samples have no place on an axis of instructions, and are left out",
+                    );
+                }
+                Ok(ledger)
+            }
+            Format::Tables => {
+                let folder = self.output.as_deref().filter(|&path| path != "-");
+                let usage = || UsageError("tables are a folder of files: give -o FOLDER".into());
+                let (folder, axis) = (folder.with_context(usage)?, axis()?);
+                let tables = Tables::new(folder, &selected.recording.header, &self.options, axis)?;
+                let mut stacks = self.stacks(axis, tables, &view);
+                let (ledger, profile) = selected.follow_and_count(&mut stacks)?;
+                view.ensure_found(stacks.observer.found_function())?;
+                // A mistaken selection must not replace good tables with empty ones.
+                if ledger.ending.failure.is_none() {
+                    self.check_selection(&ledger)?;
+                }
+                stacks.observer.inner.commit(&ledger, &profile).map(|()| ledger)
             }
             Format::Lcov => count(selected, out, |ledger, hits: Hits, out| {
                 let mut coverage = Coverage::new(&hits, &ledger.images, module.as_deref())?;
@@ -197,6 +225,18 @@ impl Decode {
         }
     }
 
+    fn max_calls(&self) -> Option<NonZeroU64> {
+        NonZeroU64::new(self.shape.max_calls.unwrap_or(DEFAULT_MAX_CALLS))
+            .filter(|_| self.format == Format::Perfetto)
+    }
+
+    fn stacks<O: Observer>(&self, axis: Axis, observer: O, view: &View) -> Stacks<Narrowed<O>> {
+        let Shape { min_duration, max_depth, .. } = self.shape;
+        let (function, max_calls) = (view.function.clone(), self.max_calls());
+        let narrowing = Narrowing { function, min_duration, max_depth, max_calls };
+        Stacks::new(Narrowed::new(observer, narrowing), axis, self.detail())
+    }
+
     /// Shows `observer` the calls that the options leave.
     fn follow_calls(
         &self,
@@ -205,14 +245,9 @@ impl Decode {
         observer: impl Observer,
         view: &View,
     ) -> Result<Ledger> {
-        let Shape { min_duration, max_depth, max_calls, .. } = self.shape;
-        let max_calls = NonZeroU64::new(max_calls.unwrap_or(DEFAULT_MAX_CALLS))
-            .filter(|_| self.format == Format::Perfetto);
-        let narrowing =
-            Narrowing { function: view.function.clone(), min_duration, max_depth, max_calls };
-        let mut stacks = Stacks::new(Narrowed::new(observer, narrowing), axis, self.detail());
+        let mut stacks = self.stacks(axis, observer, view);
         let ledger = selected.follow(&mut stacks)?;
-        if let Some((floor, calls)) = stacks.observer.floor().zip(max_calls) {
+        if let Some((floor, calls)) = stacks.observer.floor().zip(self.max_calls()) {
             note::<Self>(&format!(
                 "so that the viewer can open it, the timeline leaves out short calls after the first \
                  {calls} (in the end, those under {floor} ns or instructions): narrow it with --time, \
@@ -236,7 +271,13 @@ impl Decode {
             ));
         }
         ledger.ending.result()?;
-        let is_empty = total.tally.instructions == 0 && total.gaps.is_empty();
+        self.check_selection(ledger)
+    }
+
+    fn check_selection(&self, ledger: &Ledger) -> Result<()> {
+        let total = ledger.total();
+        let is_empty =
+            total.tally.instructions == 0 && total.gaps.is_empty() && ledger.samples.count() == 0;
         ensure!(
             !(is_empty && self.options.time.is_some()),
             "nothing that is selected ran in that --time; the summary gives the earliest timestamp"

@@ -34,6 +34,8 @@ pub enum Format {
     Lcov,
     /// Branch counts, for perf2bolt --pa
     Bolt,
+    /// Parquet tables of calls, functions, samples and more, in the folder that -o names
+    Tables,
 }
 
 impl Format {
@@ -42,9 +44,14 @@ impl Format {
         matches!(self, Self::Ips | Self::Insns | Self::Branches | Self::Calls)
     }
 
+    /// Whether it has something to say of a recording without a trace.
+    pub fn shows_samples(self) -> bool {
+        matches!(self, Self::Summary | Self::Perfetto | Self::Tables)
+    }
+
     /// Whether it shows each gap where that is.
     pub fn shows_gaps(self) -> bool {
-        self.streams() || matches!(self, Self::Summary | Self::Perfetto)
+        self.streams() || matches!(self, Self::Summary | Self::Perfetto | Self::Tables)
     }
 }
 
@@ -104,21 +111,21 @@ impl Shape {
             (
                 "--function",
                 self.function.is_some(),
-                &[Insns, Branches, Calls, Profile, Latency, Folded, Flamegraph, Perfetto],
+                &[Insns, Branches, Calls, Profile, Latency, Folded, Flamegraph, Perfetto, Tables],
             ),
-            ("--min-duration", self.min_duration.is_some(), &[Calls, Latency, Perfetto]),
+            ("--min-duration", self.min_duration.is_some(), &[Calls, Latency, Perfetto, Tables]),
             (
                 "--max-depth",
                 self.max_depth.is_some(),
-                &[Calls, Latency, Folded, Flamegraph, Perfetto],
+                &[Calls, Latency, Folded, Flamegraph, Perfetto, Tables],
             ),
             ("--max-calls", self.max_calls.is_some(), &[Perfetto]),
             (
                 "--axis",
                 self.axis.is_some(),
-                &[Insns, Branches, Calls, Profile, Latency, Folded, Flamegraph, Perfetto],
+                &[Insns, Branches, Calls, Profile, Latency, Folded, Flamegraph, Perfetto, Tables],
             ),
-            ("--inline", self.inline, &[Calls, Profile, Folded, Flamegraph, Perfetto]),
+            ("--inline", self.inline, &[Calls, Profile, Folded, Flamegraph, Perfetto, Tables]),
             ("--by", self.by.is_some(), &[Profile]),
             ("--inclusive", self.inclusive, &[Profile]),
             ("--module", self.module.is_some(), &[Lcov, Bolt]),

@@ -11,7 +11,8 @@ use crate::{Hints, Recording};
 
 #[derive(Debug, clap::Args)]
 pub struct Input {
-    /// Frames, a perf.data, an LLDB bundle (trace.json or its folder) or raw PT [default: stdin]
+    /// Frames, a perf.data, an LLDB bundle (trace.json or its folder), a Perfetto trace or raw PT
+    /// [default: stdin]
     #[arg(value_name = "INPUT")]
     path: Option<PathBuf>,
     #[command(flatten)]

@@ -59,3 +59,12 @@ fn note<C: Command>(message: &str) {
     _ = io::stderr()
         .write_all(format!("{}: {}\n", C::command().get_name(), printable(message)).as_bytes());
 }
+
+/// A number of bytes. As in perf, `K`, `M` and `G` are powers of 1024.
+fn size(text: &str) -> Result<u64, &'static str> {
+    let binary = if text.to_uppercase().ends_with(['K', 'M', 'G']) { "iB" } else { "" };
+    match format!("{text}{binary}").parse() {
+        Ok(bytesize::ByteSize(size @ 1..=0x100_0000_0000)) => Ok(size),
+        _ => Err("expected a size from 1 byte to 1024G, such as 4096, 64K or 4M"),
+    }
+}

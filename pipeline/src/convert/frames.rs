@@ -16,13 +16,19 @@ pub fn write_frames(
     out: impl Write,
     notes: &mut Vec<String>,
 ) -> Result<Ending> {
+    let (recording, images) = embedded(recording);
+    let ending = recording.write(out)?;
+    super::note_images(&images, notes);
+    Ok(ending)
+}
+
+/// The recording with its code in its frames, and the images that have been looked for.
+pub(super) fn embedded(recording: Recording) -> (Recording, Images) {
     let images = Images::new(&recording.header);
     let header = Header { symfs: None, ..recording.header.clone() };
     let mut embedder = Embedder { images: images.clone(), seen: BTreeSet::new() };
     let frames = recording.frames().flat_map(move |frame| embedder.embed(frame));
-    let ending = Recording::new(header, frames).write(out)?;
-    super::note_images(&images, notes);
-    Ok(ending)
+    (Recording::new(header, frames), images)
 }
 
 struct Embedder {

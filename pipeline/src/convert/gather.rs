@@ -27,6 +27,8 @@ const NAMELESS: Thread = Thread::new(1, 1);
 pub struct Gathered {
     /// Whether it is whole.
     pub ending: Ending,
+    /// The samples that it had, which only frames hold.
+    pub samples: usize,
     pub(super) header: Header,
     pub(super) images: Images,
     /// In time order.
@@ -137,7 +139,7 @@ impl Gatherer {
         let (ending, sideband, traces, spool) = Default::default();
         let (header, images) = (header.clone(), Images::new(header));
         Ok(Self {
-            gathered: Gathered { ending, header, images, sideband, traces, spool },
+            gathered: Gathered { ending, samples: 0, header, images, sideband, traces, spool },
             spool: BufWriter::new(tempfile::tempfile().context("cannot make a temporary file")?),
             spooled: 0,
             unbroken: BTreeSet::new(),
@@ -158,6 +160,7 @@ impl Gatherer {
                     add(self, named(blocks.stream), offset, block, &bytes)
                 })?,
                 Frame::Close(stream) => _ = self.unbroken.remove(&named(stream)),
+                Frame::Samples(frame) => self.gathered.samples += frame.samples.len(),
                 Frame::End(ending) => self.gathered.ending = ending,
                 _ => {}
             }

@@ -10,10 +10,12 @@ mod gather;
 mod modules;
 mod perf;
 mod raw;
+mod shards;
 mod wrap;
 
 pub use frames::write_frames;
 pub use gather::Gathered;
+pub use shards::write_shards;
 
 use crate::image::Images;
 use crate::image::elf::Elf;

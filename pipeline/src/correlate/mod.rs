@@ -14,6 +14,7 @@ use std::collections::{BTreeMap, VecDeque};
 use ptpipe_decoder::clock::Tsc;
 use ptpipe_decoder::ids::{CpuId, Stream};
 use ptpipe_decoder::psb::Position;
+use ptpipe_decoder::sample::Samples;
 use ptpipe_decoder::scan::Scanner;
 use ptpipe_decoder::setup::Setup;
 use ptpipe_decoder::sideband::Sideband;
@@ -31,6 +32,8 @@ pub struct Correlator {
     sent: Watermark,
     /// Sideband that no watermark covers yet.
     sideband: Vec<Sideband>,
+    /// Samples that wait for the mappings of their time.
+    samples: VecDeque<Samples>,
     /// Only streams that have something waiting.
     queues: BTreeMap<Stream, Queue>,
     /// For each CPU whose last block is open, the scan so far and whether a run is under way.
@@ -71,6 +74,7 @@ impl Correlator {
             watermark: Watermark::default(),
             sent: Watermark::default(),
             sideband: Vec::new(),
+            samples: VecDeque::new(),
             queues: BTreeMap::new(),
             scans: BTreeMap::new(),
             contested: BTreeMap::new(),
@@ -103,6 +107,7 @@ impl Correlator {
             send_executions(&mut ended, out);
         }
 
+        self.release_samples(out);
         self.advance(&self.queues.keys().copied().collect::<Vec<_>>(), out);
         let waiting = self
             .queues
@@ -121,6 +126,15 @@ impl Correlator {
         if watermark.trace != Tsc::MAX {
             self.schedule.forget_before(watermark.trace);
         }
+    }
+
+    fn release_samples(&mut self, out: &mut Vec<Frame>) {
+        let is_covered = |frame: &&Samples| {
+            let last = frame.samples.last().zip(self.setup.conversion);
+            covers(self.watermark.sideband, last.map_or(Tsc::MIN, |(it, by)| by.to_tsc(it.time)))
+        };
+        let ready = self.samples.iter().take_while(is_covered).count();
+        out.extend(self.samples.drain(..ready).map(Frame::Samples));
     }
 
     /// Does all that the watermark allows for `streams`.
@@ -251,6 +265,10 @@ impl Transformer for Correlator {
         match frame {
             Frame::Sideband(changes) => self.sideband.extend(changes),
             Frame::Blocks(blocks) => self.enqueue(blocks.stream, Some(blocks), out),
+            Frame::Samples(samples) => {
+                self.samples.push_back(samples);
+                self.release_samples(out);
+            }
             Frame::Close(stream) => self.enqueue(stream, None, out),
             Frame::Watermark(watermark) => self.raise(watermark, out),
             Frame::End(_) => {

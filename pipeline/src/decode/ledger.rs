@@ -51,6 +51,8 @@ pub struct Ledger {
     pub ownerless: Account,
     /// The first [`Ledger::LISTED_GAPS`] gaps.
     pub gaps: Vec<ListedGap>,
+    /// The sampling sessions.
+    pub samples: crate::sample::Tally,
     accounts: BTreeMap<Thread, Account>,
     options: Options,
     /// The owners of each stream's open block.
@@ -72,6 +74,8 @@ pub struct Account {
     pub cpu_changes: u64,
     /// The PSB blocks of which it owns a part.
     pub psb_blocks: u64,
+    /// Its samples, of all sessions.
+    pub samples: u64,
     /// The events that the CPU reported, by [`EventKind`].
     pub events: [u64; EventKind::ALL.len()],
     /// Its gaps.
@@ -174,10 +178,9 @@ impl Ledger {
 
     /// The selected threads of the traced processes, in order.
     pub fn threads(&self) -> impl Iterator<Item = (Thread, &Account)> {
-        let ran = self
-            .accounts
-            .iter()
-            .filter(|(_, account)| account.psb_blocks > 0 || !account.gaps.is_empty());
+        let ran = self.accounts.iter().filter(|(_, account)| {
+            account.psb_blocks > 0 || account.samples > 0 || !account.gaps.is_empty()
+        });
         let traced: BTreeSet<_> = ran
             .map(|(thread, _)| thread.pid)
             .chain(self.setup.targets.iter().flatten().copied())
@@ -276,6 +279,10 @@ impl Ledger {
                 self.streams.insert(blocks.stream);
                 self.trace_bytes += blocks.bytes.len() as u64;
                 blocks.blocks.iter().for_each(|block| self.block(blocks.stream, block));
+            }
+            Frame::Samples(frame) => {
+                self.samples.add(frame);
+                frame.samples.iter().for_each(|sample| self.account(sample.thread).samples += 1);
             }
             Frame::End(ending) => self.ending = ending.clone(),
             _ => {}

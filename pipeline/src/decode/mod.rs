@@ -32,6 +32,7 @@ use order::Order;
 pub use saved::Saved;
 use select::Selection;
 pub use select::{TimeRange, clock};
+pub(crate) use spaces::Spaces;
 pub use tape::{Entry, Run};
 
 /// What to decode, and how.
@@ -189,10 +190,18 @@ impl Selected {
     /// Decodes for an ordered report. Of a recording that is not whole, it reports what did arrive:
     /// see [`Ledger::ending`].
     pub fn follow(self, report: &mut impl OrderedReport) -> Result<Ledger> {
+        self.follow_and_count(report).map(|(ledger, ())| ledger)
+    }
+
+    /// [`Selected::follow`] and [`Selected::count`] in one pass.
+    pub fn follow_and_count<C: Counter>(
+        self,
+        report: &mut impl OrderedReport,
+    ) -> Result<(Ledger, C)> {
         let recording = self.recording.correlate();
         let mut ledger = Ledger::new(&recording.header, &self.selection.options);
         let (mut order, timings) = (Order::default(), recording.timings.clone());
-        pool::run::<(), _>(
+        let counter = pool::run::<C, _>(
             recording,
             &self.selection,
             ledger.images.clone(),
@@ -207,6 +216,6 @@ impl Selected {
             },
         )?;
         timings.measure("report", || report.finish(&ledger))?;
-        Ok(ledger)
+        Ok((ledger, counter))
     }
 }

@@ -118,6 +118,10 @@ impl Planner {
                 blocks.keep(selected);
                 self.job.bytes += blocks.bytes.len();
             }
+            Frame::Samples(frame) => {
+                self.job.bytes += size_of_val(&frame.samples[..]);
+                frame.samples.retain(|sample| self.selection.has_sample(sample));
+            }
             Frame::Watermark(watermark) => {
                 self.watermark = self.watermark.max(watermark.trace);
                 if self.watermark != Tsc::MAX && self.setup.conversion.is_some() {

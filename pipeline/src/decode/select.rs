@@ -7,6 +7,7 @@ use std::sync::Arc;
 use anyhow::{Context, Result, ensure};
 use ptpipe_decoder::clock::{Nanos, Tsc, TscConversion};
 use ptpipe_decoder::ids::{Stream, Thread};
+use ptpipe_decoder::sample::Sample;
 use ptpipe_decoder::setup::Setup;
 use rustc_hash::FxHashMap;
 
@@ -100,6 +101,14 @@ impl Selection {
 
     pub fn has_share(&self, thread: Thread, share: Share) -> bool {
         self.options.selects(thread) && self.overlaps(share.since, share.until)
+    }
+
+    pub fn has_sample(&self, sample: &Sample) -> bool {
+        let Options { tid, pid, time, .. } = &self.options;
+        let TimeRange { start, stop } = time.unwrap_or_default();
+        sample.thread.map_or(tid.is_empty() && pid.is_empty(), |it| self.options.selects(it))
+            && start.is_none_or(|start| start <= sample.time)
+            && stop.is_none_or(|stop| sample.time <= stop)
     }
 
     /// What is to be left out of a block as it is decoded.

@@ -36,6 +36,12 @@ pub struct View {
 }
 
 impl View {
+    /// Where the byte at `address` comes from.
+    pub fn origin(&self, address: u64) -> Origin {
+        let mut origins = self.layers.iter().map(|it| it.read().origin_during(address, &self.span));
+        origins.find(|&origin| origin != Origin::Unmapped).unwrap_or(Origin::Unmapped)
+    }
+
     /// A view with no code.
     pub fn empty() -> Self {
         Self { layers: Default::default(), span: Tsc::MIN..=Tsc::MIN, version: Version::fresh() }

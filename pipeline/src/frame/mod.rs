@@ -12,6 +12,7 @@ use minicbor::{Decode, Encode};
 use ptpipe_decoder::clock::Tsc;
 use ptpipe_decoder::code::Extent;
 use ptpipe_decoder::ids::{CpuId, Stream, Thread};
+use ptpipe_decoder::sample::Samples;
 use ptpipe_decoder::setup::Setup;
 use ptpipe_decoder::sideband::{ImageName, Sideband};
 
@@ -69,6 +70,8 @@ pub enum Frame {
     Blocks(Blocks),
     /// Executions that have ended.
     Executions(Vec<Execution>),
+    /// Samples, none of which is older than those before.
+    Samples(Samples),
     /// A promise about the frames that follow.
     Watermark(Watermark),
     /// The last frame.

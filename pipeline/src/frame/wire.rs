@@ -32,6 +32,7 @@ pub mod kind {
     pub const CLOSE: u32 = 9;
     pub const BLOCKS: u32 = 10;
     pub const EXECUTIONS: u32 = 11;
+    pub const SAMPLES: u32 = 12;
 }
 
 /// Covers the frame's place in the stream too, so that a dropped or repeated frame shows.
@@ -109,6 +110,7 @@ pub fn encode(frame: &Frame) -> (u32, Vec<u8>, Vec<&[u8]>) {
             vec![bytes],
         ),
         Frame::Executions(executions) => (kind::EXECUTIONS, cbor(executions), Vec::new()),
+        Frame::Samples(samples) => (kind::SAMPLES, cbor(samples), Vec::new()),
         Frame::Watermark(watermark) => (kind::WATERMARK, cbor(watermark), Vec::new()),
         Frame::End(ending) => (kind::END, cbor(ending), Vec::new()),
         Frame::Unknown { kind, fields, data } => (*kind, fields.to_vec(), vec![data]),
@@ -128,6 +130,7 @@ pub fn decode(kind: u32, fields: Bytes, data: Bytes) -> Result<Frame> {
         kind::CLOSE => Frame::Close(minicbor::decode(&fields)?),
         kind::BLOCKS => blocks(minicbor::decode(&fields)?, data)?,
         kind::EXECUTIONS => Frame::Executions(minicbor::decode(&fields)?),
+        kind::SAMPLES => Frame::Samples(crate::sample::validate(minicbor::decode(&fields)?)?),
         kind::WATERMARK => Frame::Watermark(minicbor::decode(&fields)?),
         kind::END => Frame::End(minicbor::decode(&fields)?),
         kind::HEADER => anyhow::bail!("it is a second header"),

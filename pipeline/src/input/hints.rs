@@ -58,11 +58,17 @@ pub struct Hints {
 pub enum InputKind {
     /// The packets of one thread, and nothing else
     Raw,
+    /// A Perfetto trace with perf samples
+    Perfetto,
 }
 
 impl InputKind {
     pub(super) fn of_extension(extension: &OsStr) -> Option<Self> {
-        matches!(extension.to_str()?, "pt" | "ipt" | "intelpt_trace").then_some(Self::Raw)
+        match extension.to_str()? {
+            "pt" | "ipt" | "intelpt_trace" => Some(Self::Raw),
+            "pftrace" | "perfetto-trace" | "perfetto" => Some(Self::Perfetto),
+            _ => None,
+        }
     }
 }
 

@@ -38,6 +38,9 @@ fn check(frame: &Frame, open: &mut FxHashSet<Stream>) -> Result<()> {
                 check_cpu(cpu)?;
             }
         }
+        Frame::Samples(ref frame) => {
+            frame.samples.iter().filter_map(|sample| sample.cpu).try_for_each(check_cpu)?
+        }
         Frame::Close(stream) => _ = open.remove(&stream),
         Frame::Sideband(ref changes) => {
             for item in changes {

@@ -40,6 +40,14 @@ pub struct Track {
 
 impl Indexed {
     pub fn into_recording(self) -> Recording {
+        self.into_recording_with(std::iter::empty())
+    }
+
+    /// The `samples` go between the sideband and the trace.
+    pub fn into_recording_with(
+        self,
+        samples: impl Iterator<Item = Frame> + Send + 'static,
+    ) -> Recording {
         let Self { header, images, sideband, tracks, ending } = self;
         let clock = header.setup.clock;
         let has_time = |track: &Track| match track.frames.front() {
@@ -61,7 +69,11 @@ impl Indexed {
         let frames = images.into_iter().chain(super::sideband_frames(sideband));
         Recording::new(
             header,
-            frames.chain([Frame::Watermark(watermark)]).chain(merge).chain([Frame::End(ending)]),
+            frames
+                .chain([Frame::Watermark(watermark)])
+                .chain(samples)
+                .chain(merge)
+                .chain([Frame::End(ending)]),
         )
     }
 }

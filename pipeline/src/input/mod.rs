@@ -5,6 +5,7 @@ mod hints;
 mod limits;
 mod merge;
 pub mod perf;
+pub mod perfetto;
 mod raw;
 mod source;
 
@@ -27,7 +28,8 @@ pub const SIDEBAND_PER_FRAME: usize = 4096;
 const SNIFF_LEN: usize = 16;
 
 impl Recording {
-    /// Opens frames, a perf.data, an LLDB bundle or raw PT. `None` stands for standard input.
+    /// Opens frames, a perf.data, an LLDB bundle, a Perfetto trace or raw PT.
+    /// `None` stands for standard input.
     pub fn open(path: Option<&Path>, hints: &Hints) -> Result<Self> {
         let Some(path) = path else {
             let stdin = crate::stdio::file(std::io::stdin()).and_then(Source::file)?;
@@ -59,6 +61,7 @@ fn read(mut source: Source, path: Option<&Path>, hints: &Hints) -> Result<Record
     let recording = match hints.kind {
         _ if start.is_empty() => bail!("the input is empty"),
         Some(InputKind::Raw) => raw::read(source),
+        Some(InputKind::Perfetto) => perfetto::read(&source.into_bytes()?)?,
         _ if resembles_frames(start) => {
             let (header, frames) = frame::Reader::new(source)?;
             Recording::new(header, frames)
@@ -72,6 +75,7 @@ fn read(mut source: Source, path: Option<&Path>, hints: &Hints) -> Result<Record
                 perf::Places { symfs: hints.symfs.as_deref(), kcore },
             )?
         }
+        _ if by_extension == Some(InputKind::Perfetto) => perfetto::read(&source.into_bytes()?)?,
         _ if start.starts_with(&PSB) => raw::read(source),
         _ if bundle::could_start(start) || extension == Some("json".as_ref()) => {
             let folder = path.and_then(Path::parent).unwrap_or(Path::new(""));
@@ -86,7 +90,8 @@ fn read(mut source: Source, path: Option<&Path>, hints: &Hints) -> Result<Record
         _ if by_extension == Some(InputKind::Raw) || hints.names_code() => raw::read(source),
         _ => bail!(
             "not a kind of input that ptpipe reads: expected frames, a perf.data, an LLDB bundle \
-             or raw PT (for raw PT that starts with no PSB, give --from raw)"
+             or raw PT (for raw PT that starts with no PSB, give --from raw; for a Perfetto trace, \
+             --from perfetto)"
         ),
     };
     hints.apply(limits::enforce(recording))

@@ -18,11 +18,13 @@ mod locate;
 mod marks;
 pub mod perfetto;
 mod profile;
+mod sessions;
 pub mod stacks;
 mod style;
 mod summary;
 mod summary_json;
 mod table;
+mod tables;
 
 pub use axis::{Axis, Length, Moment};
 pub use bolt::write_bolt;
@@ -39,6 +41,7 @@ pub use profile::{FunctionCount, Grouping, Profile, View, write_line_profile};
 pub use style::Style;
 pub use summary::write_summary;
 pub use summary_json::write_summary_json;
+pub use tables::Tables;
 
 /// The output buffer of a report that streams.
 const BUFFER_LEN: usize = 256 << 10;

@@ -9,6 +9,7 @@ use ptpipe_decoder::setup::Producer;
 
 use super::gaps::{address_text, explain};
 use super::profile::{self, Profile, View};
+use super::sessions;
 use super::style::{Ink, Style};
 use super::table::{Table, counted, number, percent, size};
 use crate::decode::{Account, EventKind, Ledger};
@@ -24,6 +25,9 @@ pub fn write_summary(
     style: Style,
     out: &mut impl Write,
 ) -> io::Result<()> {
+    if ledger.setup.producer == Producer::Sampler {
+        return sessions::write_alone(ledger, style, out);
+    }
     let (total, threads) = (ledger.total(), ledger.threads().collect::<Vec<_>>());
     let gaps =
         if total.gaps.is_empty() { "no gaps".into() } else { counted(total.gap_count(), "gap") };
@@ -40,6 +44,7 @@ pub fn write_summary(
         write_events(&threads, &total, style, out)?;
     }
     write_gaps(ledger, &threads, style, out)?;
+    sessions::write(&ledger.samples, style, out)?;
     let functions = profile.functions(&ledger.images);
     if !functions.is_empty() {
         writeln!(out, "\n{}", style.paint(Ink::Title, "Hottest functions"))?;
@@ -71,8 +76,8 @@ fn overall(ledger: &Ledger) -> Table<'static> {
             (Producer::Software, _) => {
                 "the software recorder (the flow is exact, times are distorted)".into()
             }
-            (Producer::Hardware, Some(cpu)) => format!("Intel PT, CPU {cpu}"),
-            (Producer::Hardware, None) => "Intel PT".into(),
+            (_, Some(cpu)) => format!("Intel PT, CPU {cpu}"),
+            (_, None) => "Intel PT".into(),
         },
     );
     let sources = counted(streams.len() as u64, if per_cpu { "CPU" } else { "thread" });

@@ -194,3 +194,18 @@ fn a_thread_beyond_the_buffer_limit_has_a_gap() {
         summary["threads"].as_array().unwrap().iter().find(|entry| entry["tid"] == thread.tid.0);
     assert_eq!(entry.map(|entry| &entry["gaps"]), Some(&1.into()), "{summary}");
 }
+
+#[test]
+fn samples_are_recorded_beside_the_trace_and_outlive_a_snapshot() {
+    require!(perf);
+    for snapshot in [None, Some(Snapshot { size: 16 << 10, trigger: None })] {
+        let sessions = vec!["page-faults:u/period=16".parse().unwrap()];
+        let stage =
+            Stage::new(Mode::PerThread, Options { sessions, snapshot, ..Options::default() });
+        let flow = stage.run(&stage.event_of(stage.main), stage.main, 100);
+        let summary = stage.finish().summary();
+        assert_eq!(summary["instructions"], flow.len());
+        let samples = summary["samples"].as_u64().filter(|&samples| samples > 0).unwrap();
+        assert_eq!(summary["sessions"][0]["counters"][0]["count"], 16 * samples);
+    }
+}

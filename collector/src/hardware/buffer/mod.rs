@@ -50,8 +50,8 @@ impl Recipe {
         if self.overwrite { 2 * PAGE } else { (self.size / 4).clamp(4 * PAGE, 128 * PAGE) }
     }
 
-    fn attr(&self, host: &Host) -> perf_event_attr {
-        let mut attr = perf::attr(host.pmu.kind, self.config.bits);
+    fn attr(&self, host: &Host) -> Result<perf_event_attr, Error> {
+        let mut attr = perf::attr(host.pmu()?.kind, self.config.bits);
         attr.set_exclude_user((!self.config.user).into());
         attr.set_exclude_kernel((!self.config.kernel).into());
         attr.set_exclude_guest(1);
@@ -61,7 +61,7 @@ impl Recipe {
         if !self.overwrite {
             attr.aux_watermark = (self.size / 4).min(LONGEST_WAKEUP) as u32;
         }
-        attr
+        Ok(attr)
     }
 }
 
@@ -90,7 +90,7 @@ impl Buffer {
         stream: Stream,
         place: Place<'_>,
     ) -> Result<Self, Error> {
-        let event = host.open(recipe.attr(host), place)?;
+        let event = host.open(recipe.attr(host)?, place)?;
         let ring = TraceRing::map(&*event, recipe.status_size(), recipe.size, recipe.overwrite)
             .map_err(|error| map_error(recipe.size, error))?;
         let reader = match recipe.overwrite {
@@ -105,7 +105,7 @@ impl Buffer {
 
     /// Has another thread write to this buffer, while it is on the buffer's CPU.
     pub fn share(&mut self, host: &Host, place: Place<'_>) -> Result<(), Error> {
-        let event = host.open(self.recipe.attr(host), place)?;
+        let event = host.open(self.recipe.attr(host)?, place)?;
         event
             .control(Control::Output(self.events[0].as_fd()))
             .context(|| "share a trace buffer")?;

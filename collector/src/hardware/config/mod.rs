@@ -15,7 +15,7 @@ pub(super) use pmu::Pmu;
 /// Text that does not follow the syntax of an option.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("{0}")]
-pub struct SyntaxError(String);
+pub struct SyntaxError(pub(crate) String);
 
 /// A number in decimal, or in hexadecimal after `0x`.
 fn number(text: &str) -> Option<u64> {

@@ -29,6 +29,7 @@ use super::trigger::Trigger;
 use super::{Machine, Mode, Options, Target};
 use crate::images::Images;
 use crate::machine;
+use crate::sampling::Sampler;
 use crate::signals::{Request, Signals};
 
 /// The time between watermarks.
@@ -53,6 +54,7 @@ pub struct Engine {
     /// Whether any code of the target has been seen.
     mapped: bool,
     tracker: Tracker,
+    sampler: Sampler,
     follower: Follower,
     images: Images,
     trigger: Option<Trigger>,
@@ -74,14 +76,16 @@ impl Engine {
         machine: Machine,
         target: Target,
         options: Options,
-        out: Outbox,
+        mut out: Outbox,
     ) -> Result<(Self, Option<Held>), Error> {
-        let host = Host::new(machine)?;
-        let kernel = options.event.resolve(&host.pmu, None)?.kernel;
+        let traces = options.mode != Mode::Untraced;
+        let host = Host::new(machine, traces)?;
+        let kernel = traces && options.event.resolve(host.pmu()?, None)?.kernel;
         let filters =
-            options.filter.as_ref().map(|spec| spec.resolve(&host.machine, &host.pmu, kernel));
+            options.filter.as_ref().map(|spec| spec.resolve(&host.machine, host.pmu()?, kernel));
         let filters = filters.transpose()?.unwrap_or_default();
         let tracker = Tracker::new(&host)?;
+        let sampler = Sampler::new(&host, &options.sessions, &mut out)?;
         let (target, held) = match target {
             Target::Command(command) => {
                 let held = Held::fork(*command)?;
@@ -110,6 +114,7 @@ impl Engine {
             before_exec: held.is_some(),
             mapped: false,
             tracker,
+            sampler,
             follower: Follower::default(),
             images: Images::default(),
             trigger: options.snapshot.as_ref().and_then(Trigger::of),
@@ -137,10 +142,11 @@ impl Engine {
         let per_cpu = cgroup_filter.is_some();
         let targets = self.track(live || !per_cpu)?;
         let config = match &plan {
-            Some(plan) => self.start(plan)?,
-            None => self.options.event.resolve(&self.host.pmu, None)?,
+            Some(plan) => Some(self.start(plan)?),
+            None if self.options.mode == Mode::Untraced => None,
+            None => Some(self.options.event.resolve(self.host.pmu()?, None)?),
         };
-        if config.kernel {
+        if config.is_some_and(|config| config.kernel) {
             self.announce_kernel();
         }
         if let (None, Some(Trigger { symbol, found: false, .. })) = (&held, &self.trigger) {
@@ -158,7 +164,11 @@ impl Engine {
             self.before_exec = per_cpu && followed;
             held.release(|| self.attend())?;
         }
-        let pmu = &self.host.pmu;
+        let Some(config) = config else {
+            let conversion = Some(self.host.clock.conversion());
+            return Ok(Setup { conversion, targets: Some(targets), ..Setup::of_samples() });
+        };
+        let pmu = self.host.pmu()?;
         Ok(Setup {
             producer: Producer::Hardware,
             cpu: machine::cpu_model(),
@@ -201,7 +211,9 @@ impl Engine {
 
     /// Passes on all that is left.
     pub fn finish(&mut self) -> Result<(), Error> {
+        self.sampler.stop();
         self.stop()?;
+        self.sampler.release(&self.host, Tsc::MAX, &mut self.out);
         if !self.mapped && self.command.as_ref().is_some_and(|command| command.status.is_some()) {
             self.out
                 .warn("nothing was traced: the kernel hides setuid and unreadable programs".into());
@@ -232,6 +244,7 @@ impl Engine {
         if self.history.is_some() {
             let time = self.write_rings(&self.buffers.keys().copied().collect::<Vec<_>>())?;
             self.history.iter_mut().for_each(|history| history.write_switches(&mut self.out));
+            self.sampler.release(&self.host, time, &mut self.out);
             self.out.watermark(time);
         }
         Ok(())
@@ -331,8 +344,11 @@ impl Engine {
             self.drain()?;
             // It goes out a tick late, because the kernel takes a record's time before it writes it.
             if let Some(time) = prepared {
+                self.sampler.release(&self.host, time, &mut self.out);
                 self.out.watermark(time);
             }
+        } else {
+            self.sampler.release(&self.host, last, &mut self.out);
         }
         self.tick = (Instant::now(), now, watermark.max(prepared));
         Ok(())

@@ -17,8 +17,12 @@ impl Engine {
     /// Starts to track the target, with its `switches` or not, and returns its processes.
     pub(super) fn track(&mut self, switches: bool) -> Result<Vec<Pid>, Error> {
         let mut covered = Vec::new();
-        self.target.cover(|thread, _| {
+        self.target.cover(|thread, latecomer| {
             self.tracker.cover(&self.host, thread, switches, self.before_exec)?;
+            // A latecomer has most likely inherited the events, and would be counted twice.
+            if !latecomer {
+                self.sampler.cover(&self.host, thread, self.before_exec)?;
+            }
             covered.push(thread);
             Ok(())
         })?;
@@ -72,6 +76,7 @@ impl Engine {
             self.control(Control::Disable)?;
             self.done = true;
         }
+        self.sampler.drain(&self.host).context(|| "read samples")?;
         for buffer in self.buffers.values_mut() {
             buffer.drain(&self.host, &mut self.out, &mut all).context(|| "read a ring")?;
         }
@@ -101,6 +106,7 @@ impl Engine {
             }
             Change::Fork { child, .. } if late => self.welcome(child, true),
             Change::Exit(thread) => {
+                self.sampler.forget(thread.tid);
                 self.trigger.iter_mut().for_each(|trigger| trigger.forget(Pid(thread.tid.0)));
                 self.retire(Stream::Thread(thread))?;
             }

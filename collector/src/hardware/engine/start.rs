@@ -55,18 +55,22 @@ impl Engine {
         let expected = if by_cpu { count } else { EXPECTED_THREADS.max(2 * count) };
 
         let event =
-            if by_cpu { plan.event.clone().timed(&self.host.pmu) } else { plan.event.clone() };
+            if by_cpu { plan.event.clone().timed(self.host.pmu()?) } else { plan.event.clone() };
         let overwrite = self.history.is_some();
         let mut recipe = Recipe {
-            config: event.resolve(&self.host.pmu, None)?,
+            config: event.resolve(self.host.pmu()?, None)?,
             filter: self.filters.text.clone(),
             size: 0,
             overwrite,
             inherit: plan.layout == Layout::Inherited,
             at_exec: self.before_exec && !matches!(plan.layout, Layout::PerCpu { .. }),
         };
-        let budget =
-            self.host.machine.lockable().unwrap_or(u64::MAX).saturating_sub(self.tracker.locked);
+        let budget = self
+            .host
+            .machine
+            .lockable()
+            .unwrap_or(u64::MAX)
+            .saturating_sub(self.tracker.locked + self.sampler.locked());
         let size = plan.size(overwrite, (count, expected), |size| {
             Recipe { size, ..recipe.clone() }.locked() * expected <= budget
         })?;
@@ -80,7 +84,7 @@ impl Engine {
         let held = plan.layout == Layout::PerThread && self.seize(&threads);
         let buffers = plan.fit(size, overwrite, |size| {
             recipe.size = size;
-            recipe.config = event.resolve(&self.host.pmu, overwrite.then_some(size))?;
+            recipe.config = event.resolve(self.host.pmu()?, overwrite.then_some(size))?;
             match plan.layout {
                 Layout::Inherited => self.open_inherited(&recipe, &threads, &cpus),
                 Layout::PerCpu { .. } => self.open_cpus(&recipe, cgroup.as_ref(), &cpus),

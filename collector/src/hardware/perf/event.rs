@@ -59,6 +59,18 @@ pub struct Linux;
 
 impl Driver for Linux {
     fn open(&self, attr: &perf_event_attr, place: Place<'_>) -> io::Result<Box<dyn Event>> {
+        Self::open_in(None, attr, place)
+    }
+}
+
+impl Linux {
+    /// Opens an event in the group of `leader`, or on its own.
+    pub(crate) fn open_in(
+        leader: Option<&dyn Event>,
+        attr: &perf_event_attr,
+        place: Place<'_>,
+    ) -> io::Result<Box<dyn Event>> {
+        let group = leader.map_or(-1, |leader| leader.as_fd().as_raw_fd());
         let (pid, cpu, flags) = match place {
             Place::Thread(tid) => (tid.0 as i32, -1, 0),
             Place::ThreadOn(tid, cpu) => (tid.0 as i32, cpu.0 as i32, 0),
@@ -69,7 +81,7 @@ impl Driver for Linux {
         attr.size = size_of::<perf_event_attr>() as u32;
         let flags = (flags | PERF_FLAG_FD_CLOEXEC).into();
         // SAFETY: `attr` is as large as its `size` says.
-        let fd = Errno::result(unsafe { perf_event_open(&raw mut attr, pid, cpu, -1, flags) })?;
+        let fd = Errno::result(unsafe { perf_event_open(&raw mut attr, pid, cpu, group, flags) })?;
         // SAFETY: the descriptor is new, and so has no other owner.
         Ok(Box::new(Descriptor(unsafe { OwnedFd::from_raw_fd(fd) })))
     }

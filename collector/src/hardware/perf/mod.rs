@@ -5,8 +5,8 @@ mod record;
 mod ring;
 
 pub use event::{Control, Driver, Event, Linux, Place};
-pub(super) use record::{Kind, PerfRecord, attr, dummy};
+pub(crate) use record::{Kind, PerfRecord, attr, dummy};
 pub(super) use ring::{DataRing, TraceRing};
 
 /// The size of a page on x86-64.
-pub(super) const PAGE: u64 = 4096;
+pub(crate) const PAGE: u64 = 4096;

@@ -10,6 +10,8 @@ use linux_perf_event_reader::{
 };
 use perf_event_open_sys::bindings::{self as sys, perf_event_attr};
 use ptpipe_decoder::clock::Nanos;
+use ptpipe_decoder::sample::Sample;
+use ptpipe_decoder::sample::perf::{Layout, Reading};
 use ptpipe_decoder::sideband::{Change, perf};
 
 /// All events use one layout, so that they can share rings. The identifier has a fixed place in
@@ -95,6 +97,11 @@ impl<'a> PerfRecord<'a> {
             RecordType::SWITCH => Kind::ThreadSwitch,
             _ => Kind::Other,
         })
+    }
+
+    /// It as a sample of an event with this layout.
+    pub fn sample(&self, layout: &Layout) -> io::Result<(Sample, Vec<Reading>)> {
+        layout.parse(self.0.misc, &mut &self.0.data.as_slice()[..])
     }
 
     /// The sideband that it stands for. A mapped file without a build id has its inode as its version.

@@ -8,6 +8,7 @@ use ptpipe_collector::hardware::live::{self, ControlSocket};
 use ptpipe_collector::hardware::{
     CpuList, EventSpec, FilterSpec, Launched, Machine, Mode, Options, Recorder, Target,
 };
+use ptpipe_collector::sampling::SessionSpec;
 use ptpipe_collector::{Sink, Snapshot};
 
 use super::{Record, size};
@@ -46,6 +47,11 @@ pub struct Hardware {
     /// Start as the jLLDBTraceStart request in this JSON file says
     #[arg(long, value_name = "FILE", conflicts_with_all = REQUESTED)]
     request: Option<PathBuf>,
+    #[arg(skip)]
+    pub sessions: Vec<SessionSpec>,
+    /// Whether to record only the sessions.
+    #[arg(skip)]
+    pub untraced: bool,
 }
 
 /// The options that a request stands in for.
@@ -67,6 +73,11 @@ impl Hardware {
         given.into_iter().find_map(|(name, given)| given.then_some(name))
     }
 
+    /// The first option given, all of which shape the trace.
+    pub fn for_trace(&self) -> Option<&'static str> {
+        self.essential(false).or(self.per_thread.then_some("--per-thread"))
+    }
+
     /// Records until the end, and returns the launched command.
     pub fn record(
         self,
@@ -80,6 +91,7 @@ impl Hardware {
             request().with_context(|| format!("cannot use the request in {}", path.display()))
         };
         let mode = match (self.request.map(read).transpose()?, &self.control) {
+            _ if self.untraced => Mode::Untraced,
             (request, Some(_)) => Mode::Live(request),
             (Some(request), None) => Mode::Request(request),
             _ if self.per_cpu => Mode::PerCpu { cgroup_filter: !self.disable_cgroup_filtering },
@@ -94,6 +106,7 @@ impl Hardware {
             buffer_size: self.buffer_size,
             total_buffer_limit: self.total_buffer_limit,
             snapshot,
+            sessions: self.sessions,
             catch_signals: true,
         };
         let socket = self.control.as_deref().map(ControlSocket::bind).transpose()?;

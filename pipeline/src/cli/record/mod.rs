@@ -2,6 +2,7 @@
 
 mod check;
 mod hardware;
+mod sample;
 mod software;
 
 use std::ffi::OsString;
@@ -11,14 +12,14 @@ use std::path::PathBuf;
 use std::process::{self, ExitCode, ExitStatus};
 
 use anyhow::{Result, ensure};
-use bytesize::ByteSize;
 use ptpipe_collector::Snapshot;
 use ptpipe_collector::hardware::{Launched, Machine, Target};
 use ptpipe_decoder::ids::{Pid, Tid};
 
 use self::hardware::Hardware;
+use self::sample::Sampling;
 use super::output::Output;
-use super::{Command, UsageError, is_closed_pipe};
+use super::{Command, UsageError, is_closed_pipe, size};
 use crate::frame::Ending;
 use crate::record::FrameSink;
 
@@ -60,6 +61,8 @@ pub struct Record {
     trigger: Option<String>,
     #[command(flatten)]
     hardware: Hardware,
+    #[command(flatten)]
+    sampling: Sampling,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum)]
@@ -71,6 +74,8 @@ enum Backend {
     Hardware,
     /// A binary translator, on any x86-64 CPU
     Software,
+    /// Nothing: record only the sessions of --sample
+    None,
 }
 
 impl Command for Record {
@@ -90,6 +95,11 @@ impl Record {
             return check::report(&machine, in_software);
         }
         let snapshot = self.snapshot()?;
+        let for_trace = snapshot.as_ref().map(|_| "--snapshot or --trigger");
+        let for_trace = for_trace.or(self.hardware.for_trace());
+        self.sampling.check(self.backend, in_software, for_trace)?;
+        self.hardware.untraced = self.backend == Backend::None;
+        self.hardware.sessions = std::mem::take(&mut self.sampling.sessions);
         let attach = self.pid.map(|_| "--pid").or(self.tids.first().map(|_| "--tid"));
         if let Some(option) = attach.or(self.hardware.essential(snapshot.is_some()))
             && in_software
@@ -171,13 +181,4 @@ fn exit_code(status: ExitStatus) -> ExitCode {
 
 fn id() -> impl clap::builder::TypedValueParser<Value = u32> {
     clap::value_parser!(u32).range(1..=i64::from(i32::MAX))
-}
-
-/// A number of bytes. As in perf, `K`, `M` and `G` are powers of 1024.
-fn size(text: &str) -> Result<u64, &'static str> {
-    let binary = if text.to_uppercase().ends_with(['K', 'M', 'G']) { "iB" } else { "" };
-    match format!("{text}{binary}").parse() {
-        Ok(ByteSize(size @ 1..=0x100_0000_0000)) => Ok(size),
-        _ => Err("expected a size from 1 byte to 1024G, such as 4096, 64K or 4M"),
-    }
 }

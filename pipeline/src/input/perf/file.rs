@@ -4,8 +4,11 @@ use std::collections::BTreeMap;
 
 use anyhow::{Context, Result, ensure};
 use bytes::{Buf, Bytes};
-use linux_perf_event_reader::{CpuMode, Endianness, PerfEventAttr, RecordParseInfo};
+use linux_perf_event_reader::{
+    CpuMode, Endianness, PerfEventAttr, RecordParseInfo, SamplingPolicy,
+};
 use ptpipe_decoder::cpu::CpuModel;
+use ptpipe_decoder::sample::perf::Layout;
 use ptpipe_decoder::sideband::Mapping;
 use rustc_hash::FxHashMap;
 
@@ -18,6 +21,7 @@ pub const FEATURE_BUILD_ID: u64 = 2;
 const FEATURE_OSRELEASE: u64 = 4;
 pub const FEATURE_CPUID: u64 = 9;
 const FEATURE_CMDLINE: u64 = 11;
+const FEATURE_EVENT_DESC: u64 = 12;
 pub const MISC_BUILD_ID_SIZE: u16 = 1 << 15;
 
 /// What a perf.data says about itself, outside its records or in records of perf's own.
@@ -25,6 +29,8 @@ pub const MISC_BUILD_ID_SIZE: u16 = 1 << 15;
 pub struct Metadata {
     pub events: Vec<Event>,
     event_ids: FxHashMap<u64, usize>,
+    /// What perf called each event.
+    pub event_names: Vec<String>,
     pub cpu: Option<CpuModel>,
     /// By path.
     build_ids: BTreeMap<Vec<u8>, Vec<u8>>,
@@ -41,6 +47,16 @@ pub struct Event {
     pub attr: PerfEventAttr,
     pub format: RecordParseInfo,
     pub raw: RawFormats,
+}
+
+impl Event {
+    pub fn layout(&self) -> Layout {
+        let period = match self.attr.sampling_policy {
+            SamplingPolicy::Period(period) => period.get(),
+            _ => 1,
+        };
+        Layout { fields: self.attr.sample_format.bits(), read_format: self.raw.read, period }
+    }
 }
 
 /// Reads the headers, and returns them with the records.
@@ -118,6 +134,7 @@ impl Metadata {
             }
             FEATURE_OSRELEASE => self.release = text().into(),
             FEATURE_CMDLINE => self.has_cgroup = command::has_cgroup(bytes),
+            FEATURE_EVENT_DESC => self.event_names = event_names(bytes).unwrap_or_default(),
             FEATURE_CPUID => {
                 self.cpu = text()
                     .strip_prefix("GenuineIntel,")
@@ -157,13 +174,31 @@ impl Metadata {
         self.events.iter().all(|event| event.format.nonsample_record_time_offset_from_end.is_some())
     }
 
-    /// The event that made one of the kernel's records.
-    pub fn event_of(&self, record: &Record) -> Result<&Event> {
+    /// The index of the event that made one of the kernel's records.
+    pub fn event_of(&self, record: &Record) -> Result<usize> {
         let first = self.events.first().context("a record comes before any event is described")?;
         // perf makes sure that the id is in the same place for all events.
-        let index = record.event(first.format).id().and_then(|id| self.event_ids.get(&id));
-        Ok(index.map_or(first, |&index| &self.events[index]))
+        Ok(record.event(first.format).id().and_then(|id| self.index_of(id)).unwrap_or(0))
     }
+
+    /// The index of the event that has this id.
+    pub fn index_of(&self, id: u64) -> Option<usize> {
+        self.event_ids.get(&id).copied()
+    }
+}
+
+/// Each event has its attributes, the number of its ids, its name, and the ids.
+fn event_names(mut bytes: &[u8]) -> Option<Vec<String>> {
+    let number = |bytes: &mut &[u8]| bytes.try_get_u32_le().ok().map(|number| number as usize);
+    let (events, attr_len) = (number(&mut bytes)?, number(&mut bytes)?);
+    let name = |_| {
+        bytes.split_off(..attr_len)?;
+        let (ids, len) = (number(&mut bytes)?, number(&mut bytes)?);
+        let name = c_string(bytes.split_off(..len)?);
+        bytes.split_off(..ids.checked_mul(8)?)?;
+        Some(String::from_utf8_lossy(name).into())
+    };
+    (0..events).map(name).collect()
 }
 
 pub fn c_string(bytes: &[u8]) -> &[u8] {

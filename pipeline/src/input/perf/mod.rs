@@ -12,6 +12,7 @@ mod kernel;
 pub mod pt_info;
 pub mod records;
 mod sample;
+mod sessions;
 mod snapshots;
 
 use std::collections::BTreeMap;
@@ -22,6 +23,7 @@ use linux_perf_event_reader::{RecordType, SampleFormat};
 use ptpipe_decoder::clock::{Nanos, Tsc};
 use ptpipe_decoder::code::Extent;
 use ptpipe_decoder::ids::{CpuId, Pid, Tid};
+use ptpipe_decoder::setup::Setup;
 use ptpipe_decoder::sideband::{self, Change, ImageName, Mapping, Scope, Sideband};
 use rustc_hash::FxHashMap;
 
@@ -33,8 +35,9 @@ use buffers::Buffers;
 pub use code::Places;
 use compressed::Compressed;
 use file::Metadata;
-use pt_info::Info;
+use pt_info::{Info, Layout};
 use records::{Record, Records, kind};
+use sessions::Sessions;
 
 pub const MAGIC: &[u8] = b"PERFILE2";
 /// What perf calls the kernel's image.
@@ -56,13 +59,22 @@ pub fn read(bytes: &Bytes, places: Places<'_>) -> Result<Recording> {
     if outcome.is_ok() && !perf.metadata.finished {
         outcome = Err(anyhow!("the file is cut short: perf did not finish it"));
     }
-    let Some(info) = perf.info.take() else {
+    if perf.info.is_none() && perf.sessions.is_empty() {
         outcome?;
-        bail!("it has no Intel PT trace: record with `perf record -e intel_pt//u`");
-    };
+        bail!("it has no Intel PT trace and no samples: record with `perf record -e intel_pt//u`");
+    }
     let ending =
         outcome.map_or_else(|error| error.context("perf.data").into(), |()| Ending::default());
-    let info = Info::parse(&info, &perf.metadata)?;
+    let info = match perf.info.take() {
+        Some(info) => Info::parse(&info, &perf.metadata)?,
+        None => Info {
+            setup: Setup {
+                kernel: perf.sessions.has_kernel(&perf.metadata),
+                ..Setup::of_samples()
+            },
+            layout: Layout { per_cpu: false, snapshots: false },
+        },
+    };
     perf.into_recording(info, places, ending)
 }
 
@@ -72,6 +84,7 @@ struct PerfData {
     info: Option<Bytes>,
     buffers: Buffers,
     compressed: Compressed,
+    sessions: Sessions,
     /// Each with perf's time, which is zero for what held before the trace began.
     changes: Vec<(Nanos, Change)>,
     patches: Vec<u8>,
@@ -93,7 +106,10 @@ impl PerfData {
                 let mut body = record.body.clone();
                 self.metadata.add_feature(body.try_get_u64_le()?, &body)?;
             }
-            kind::AUXTRACE_INFO => self.info = Some(record.body.clone()),
+            kind::AUXTRACE_INFO => {
+                self.sessions.pt = pt_info::pmu_type(&record.body);
+                self.info = Some(record.body.clone());
+            }
             kind::AUXTRACE => self.buffers.add_auxtrace(record)?,
             kind::COMPRESSED | kind::COMPRESSED2 => self.compressed.add(record)?,
             kind if RecordType(kind).is_builtin_type() => self.add_from_kernel(record)?,
@@ -103,12 +119,14 @@ impl PerfData {
     }
 
     fn add_from_kernel(&mut self, record: &Record) -> Result<()> {
-        let event = self.metadata.event_of(record)?;
+        let index = self.metadata.event_of(record)?;
+        self.sessions.add(record, index, &self.metadata)?;
+        let event = &self.metadata.events[index];
         let parsed = record.event(event.format);
         let time = Nanos(parsed.timestamp().unwrap_or_default());
         match parsed.record_type {
             RecordType::SAMPLE if event.attr.sample_format.contains(SampleFormat::AUX) => {
-                self.buffers.add_sample(time, sample::aux(&record.body, &event.attr, event.raw)?);
+                self.buffers.add_sample(time, sample::aux(&record.body, event)?);
             }
             RecordType::AUX => {
                 let common = parsed.common_data()?;
@@ -185,7 +203,7 @@ impl PerfData {
         let header = Header { setup, ..Header::default() };
         let mut index = Indexed { header, images, sideband, tracks, ending };
         code::add(&mut index, early, places, &self.metadata.release)?;
-        Ok(index.into_recording())
+        Ok(index.into_recording_with(self.sessions.finish(&self.metadata).into_frames()?))
     }
 }
 

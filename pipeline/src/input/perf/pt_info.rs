@@ -50,6 +50,11 @@ pub struct Layout {
     pub snapshots: bool,
 }
 
+/// The type of the PT event, which is the first word after the kind of trace.
+pub fn pmu_type(body: &[u8]) -> Option<u32> {
+    body.get(8 * (1 + PMU_TYPE)..)?.first_chunk().copied().map(u32::from_le_bytes)
+}
+
 impl Info {
     pub fn parse(body: &[u8], metadata: &Metadata) -> Result<Self> {
         let (words, _) = body.as_chunks();

@@ -2,12 +2,10 @@
 
 use anyhow::{Context, Result};
 use bytes::{Buf, Bytes};
-use linux_perf_event_reader::{BranchSampleFormat, PerfEventAttr, SampleFormat as Has};
+use linux_perf_event_reader::{BranchSampleFormat, SampleFormat as Has};
 
-const READ_TIMES: u64 = 0b11;
-/// The id and the count of lost samples, which come with each value.
-const READ_PER_VALUE: u64 = 0b1_0100;
-const READ_GROUP: u64 = 0b1000;
+use super::file::Event;
+
 const BRANCH_COUNTERS: u64 = 1 << 19;
 
 pub struct AuxSample {
@@ -17,26 +15,14 @@ pub struct AuxSample {
 }
 
 /// The trace comes last, so every field before it has to be stepped over.
-pub fn aux(body: &Bytes, attr: &PerfEventAttr, raw: RawFormats) -> Result<AuxSample> {
+pub fn aux(body: &Bytes, event: &Event) -> Result<AuxSample> {
+    let Event { attr, raw, .. } = event;
     let format = attr.sample_format;
     let count = |fields: Has| u64::from((format & fields).bits().count_ones());
-    let fields = &mut Fields(body.clone());
-
-    fields.words(count(Has::IDENTIFIER | Has::IP))?;
-    let tid = fields.word_if(format.contains(Has::TID))?.map(|ids| (ids >> 32) as u32);
-    fields.words(count(Has::TIME | Has::ADDR | Has::ID | Has::STREAM_ID))?;
-    let cpu = fields.word_if(format.contains(Has::CPU))?.map(|cpu| cpu as u32);
-    fields.words(count(Has::PERIOD))?;
-    if format.contains(Has::READ) {
-        let values = fields.word_if(raw.read & READ_GROUP != 0)?.unwrap_or(1);
-        fields.words((raw.read & READ_TIMES).count_ones().into())?;
-        fields.words(
-            values.saturating_mul(1 + u64::from((raw.read & READ_PER_VALUE).count_ones())),
-        )?;
-    }
-    if let Some(entries) = fields.word_if(format.contains(Has::CALLCHAIN))? {
-        fields.words(entries)?;
-    }
+    let mut rest = &body[..];
+    let (sample, _) = event.layout().parse(0, &mut rest)?;
+    let (tid, cpu) = (sample.thread.map(|thread| thread.tid.0), sample.cpu.map(|cpu| cpu.0));
+    let fields = &mut Fields(body.slice(body.len() - rest.len()..));
     if format.contains(Has::RAW) {
         let len = fields.0.try_get_u32_le()?;
         fields.bytes(len.into())?;
@@ -61,7 +47,7 @@ pub fn aux(body: &Bytes, attr: &PerfEventAttr, raw: RawFormats) -> Result<AuxSam
 /// `read_format` and `branch_sample_type`, with the bits that the attribute parser drops.
 #[derive(Clone, Copy)]
 pub struct RawFormats {
-    read: u64,
+    pub read: u64,
     branch: u64,
 }
 

@@ -1,6 +1,7 @@
 //! `perfetto`: a timeline for ui.perfetto.dev, in its native format.
 
 pub mod proto;
+mod samples;
 mod writer;
 
 use std::collections::BTreeMap;
@@ -14,11 +15,12 @@ use super::axis::{Axis, Moment};
 use super::marks::Marker;
 use super::stacks::{ByFunction, Call, End, Functions, Observer, Start};
 use crate::decode::Ledger;
-use crate::frame::{Execution, Frame};
+use crate::frame::{Execution, Frame, Header};
 use crate::text::printable;
 use proto::{
     DebugAnnotation, EventType, ProcessDescriptor, ThreadDescriptor, TrackDescriptor, TrackEvent,
 };
+use samples::SampleTracks;
 pub use writer::Writer;
 
 /// Perfetto drops slices that are more than 511 deep, so deeper calls go on further tracks.
@@ -37,6 +39,7 @@ pub struct Timeline<W: Write> {
     executions: Vec<Execution>,
     /// The first and the last position of any call.
     extent: (u64, u64),
+    samples: Option<SampleTracks>,
 }
 
 /// What [`Timeline`] keeps for each thread.
@@ -62,7 +65,13 @@ impl<W: Write> Timeline<W> {
             threads,
             executions,
             extent: (u64::MAX, 0),
+            samples: None,
         })
+    }
+
+    /// Adds the samples of the recording that `header` opens, if the axis is time.
+    pub fn with_samples(self, header: &Header) -> Self {
+        Self { samples: self.axis.is_time().then(|| SampleTracks::new(header)), ..self }
     }
 
     fn track(&mut self, tracks: &mut Tracks, level: i32) -> io::Result<u64> {
@@ -243,7 +252,7 @@ impl<W: Write> Observer for Timeline<W> {
             self.executions
                 .extend(executions.iter().filter(|execution| is_real(&execution.thread)));
         }
-        Ok(())
+        self.samples.as_mut().map_or(Ok(()), |samples| samples.frame(frame))
     }
 
     fn flush(&mut self) -> Result<()> {
@@ -251,9 +260,18 @@ impl<W: Write> Observer for Timeline<W> {
     }
 
     fn finish(&mut self, ledger: &Ledger, _: &Functions) -> Result<()> {
+        let samples = self.samples.take();
+        if let Some(&SampleTracks { extent: (first, last), .. }) = samples.as_ref() {
+            self.extent = (self.extent.0.min(first), self.extent.1.max(last));
+            for (thread, account) in ledger.threads() {
+                (account.samples > 0).then(|| self.thread(Some(thread))).transpose()?;
+            }
+        }
         self.name_threads(ledger)?;
         if let Axis::Time(conversion) = self.axis {
-            return Ok(self.write_schedule(conversion, ledger)?);
+            self.write_schedule(conversion, ledger)?;
+            let lost = ledger.samples.omitted.lost_records;
+            return Ok(samples.map_or(Ok(()), |samples| samples.finish(lost, &mut self.writer))?);
         }
         let text = "1 ns stands for 1 instruction of a thread";
         let track = self.writer.track(named_track(text.into(), None))?;

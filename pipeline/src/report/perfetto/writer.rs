@@ -78,6 +78,11 @@ impl<W: Write> Writer<W> {
         self.intern(InternedData { event_categories, ..InternedData::default() }).map(|()| iid)
     }
 
+    /// Copies the packets that another writer wrote.
+    pub(super) fn append(&mut self, packets: &mut impl io::Read) -> io::Result<()> {
+        io::copy(packets, &mut self.out).map(drop)
+    }
+
     /// Sends on what has been written.
     pub fn flush(&mut self) -> io::Result<()> {
         self.out.flush()

@@ -1,0 +1,203 @@
+//! `tables`: the flow and the samples as Parquet files. docs/tables.md describes the columns.
+
+mod file;
+mod samples;
+
+use std::path::Path;
+
+use anyhow::Result;
+use parquet::data_type::ByteArray;
+use ptpipe_decoder::clock::{Tsc, TscConversion};
+use ptpipe_decoder::ids::Thread;
+
+use super::axis::{Axis, Moment};
+use super::marks::Marker;
+use super::profile::Profile;
+use super::stacks::{ByFunction, Call, End, Functions, Observer};
+use crate::decode::{Ledger, Options};
+use crate::drafts::Drafts;
+use crate::frame::{Frame, Header};
+use file::Kind::*;
+use file::{Table, row};
+use samples::SampleTables;
+
+/// Writes the rows of calls, gaps, executions and samples as they come.
+pub struct Tables {
+    drafts: Drafts,
+    axis: Axis,
+    conversion: Option<TscConversion>,
+    options: Options,
+    calls: Table<12>,
+    gaps: Table<8>,
+    executions: Table<5>,
+    samples: SampleTables,
+    /// The name and the module of each function.
+    names: ByFunction<[ByteArray; 2]>,
+}
+
+fn ids(thread: Option<Thread>) -> (Option<u32>, Option<u32>) {
+    thread.map(|thread| (thread.pid.0, thread.tid.0)).unzip()
+}
+
+impl Tables {
+    /// Nothing in `folder` changes before [`Tables::commit`]. Calls have times if `axis` is time.
+    pub fn new(folder: &Path, header: &Header, options: &Options, axis: Axis) -> Result<Self> {
+        let mut drafts = Drafts::new(folder)?;
+        let calls = [
+            ("ts", Int),
+            ("dur", Int),
+            ("pid", Int),
+            ("tid", Int),
+            ("name", Text),
+            ("module", Text),
+            ("depth", Int),
+            ("first_instruction", Int),
+            ("instructions", Int),
+            ("self_instructions", Int),
+            ("began", Text),
+            ("ended", Text),
+        ];
+        let gaps = [
+            ("ts", Int),
+            ("pid", Int),
+            ("tid", Int),
+            ("instruction", Int),
+            ("cause", Text),
+            ("trace_offset", Int),
+            ("address", Address),
+            ("detail", Text),
+        ];
+        let executions = [("ts", Int), ("dur", Int), ("pid", Int), ("tid", Int), ("cpu", Int)];
+        Ok(Self {
+            axis,
+            conversion: header.setup.conversion,
+            options: options.clone(),
+            calls: Table::new(&mut drafts, "calls", calls)?,
+            gaps: Table::new(&mut drafts, "gaps", gaps)?,
+            executions: Table::new(&mut drafts, "executions", executions)?,
+            samples: SampleTables::new(&mut drafts, header)?,
+            names: ByFunction::default(),
+            drafts,
+        })
+    }
+
+    /// Adds the tables of totals, and puts all the files in their place.
+    pub fn commit(mut self, ledger: &Ledger, profile: &Profile) -> Result<()> {
+        let columns = [
+            ("pid", Int),
+            ("tid", Int),
+            ("name", Text),
+            ("instructions", Int),
+            ("executions", Int),
+            ("gaps", Int),
+            ("samples", Int),
+        ];
+        let mut threads = Table::new(&mut self.drafts, "threads", columns)?;
+        for (Thread { pid, tid }, account) in ledger.threads() {
+            let name = Some(account.name.clone()).filter(|name| !name.is_empty());
+            let (ran, gaps) = (account.tally.instructions, account.gap_count());
+            threads.push(row![
+                pid.0,
+                tid.0,
+                name,
+                ran,
+                account.executions,
+                gaps,
+                account.samples
+            ])?;
+        }
+        threads.finish()?;
+
+        let columns = [("name", Text), ("module", Text), ("instructions", Int), ("calls", Int)];
+        let mut functions = Table::new(&mut self.drafts, "functions", columns)?;
+        for count in profile.functions(&ledger.images) {
+            functions.push(row![count.name, count.module, count.instructions, count.calls])?;
+        }
+        functions.finish()?;
+        self.drafts.commit(&ledger.ending)
+    }
+
+    fn nanos(&self, moment: Moment) -> Option<u64> {
+        self.axis.is_time().then_some(moment.nanos)
+    }
+}
+
+impl Observer for Tables {
+    type Thread = Option<Thread>;
+
+    fn thread(&mut self, thread: Option<Thread>) -> Result<Self::Thread> {
+        Ok(thread)
+    }
+
+    fn enter(&mut self, _: &mut Self::Thread, _: &Call, _: &Functions) -> Result<()> {
+        Ok(())
+    }
+
+    fn leave(
+        &mut self,
+        thread: &mut Self::Thread,
+        call: &Call,
+        (at, how): (Moment, End),
+        functions: &Functions,
+    ) -> Result<()> {
+        let ((pid, tid), length) = (ids(*thread), at - call.since);
+        let (time, duration) = (self.nanos(call.since), self.nanos(length));
+        let [name, module] = &*self.names.entry(call.function, || {
+            let function = &functions[call.function];
+            [&function.name, &function.module].map(|text| text.as_str().into())
+        });
+        self.calls.push(row![
+            time,
+            duration,
+            pid,
+            tid,
+            name,
+            module,
+            call.level,
+            call.since.instructions,
+            length.instructions,
+            length.instructions - call.callees.instructions,
+            call.start.label(),
+            how.label(),
+        ])
+    }
+
+    fn mark(&mut self, thread: &mut Self::Thread, marker: &Marker, at: Moment) -> Result<()> {
+        let Marker::Gap { cause, offset, address, text } = marker else { return Ok(()) };
+        let ((pid, tid), time) = (ids(*thread), self.nanos(at));
+        self.gaps.push(row![
+            time,
+            pid,
+            tid,
+            at.instructions,
+            *cause,
+            *offset,
+            *address,
+            text.clone()
+        ])
+    }
+
+    fn frame(&mut self, frame: &Frame) -> Result<()> {
+        let Frame::Executions(executions) = frame else { return self.samples.frame(frame) };
+        let window = self.options.time.unwrap_or_default();
+        for execution in executions.iter().filter(|it| self.options.selects(it.thread)) {
+            let nanos = |time: Option<Tsc>| Some(self.conversion?.to_nanos(time?));
+            let (start, end) = (nanos(execution.start), nanos(execution.end));
+            let precedes = |first: Option<_>, second| first.zip(second).is_some_and(|(a, b)| a < b);
+            if precedes(end, window.start) || precedes(window.stop, start) {
+                continue;
+            }
+            let duration = start.zip(end).map(|(start, end)| end.0.saturating_sub(start.0));
+            let (Thread { pid, tid }, start) = (execution.thread, start.map(|start| start.0));
+            self.executions.push(row![start, duration, pid.0, tid.0, execution.cpu.0])?;
+        }
+        Ok(())
+    }
+
+    fn finish(&mut self, _: &Ledger, _: &Functions) -> Result<()> {
+        self.calls.finish()?;
+        self.gaps.finish()?;
+        self.executions.finish()?;
+        self.samples.finish(&mut self.drafts)
+    }
+}

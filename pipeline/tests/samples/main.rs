@@ -1,0 +1,9 @@
+//! Sampling sessions from each source, the tables, and shards.
+
+mod flow;
+mod harness;
+#[cfg(all(target_os = "linux", target_arch = "x86_64"))]
+mod live;
+mod perf;
+mod perfetto;
+mod reference;

@@ -1,0 +1,58 @@
+//! Recordings by others, and the tables and the timeline as other programs read them.
+//!
+//! `PTPIPE_REFERENCE` names the folder of recordings. `PTPIPE_PERFETTO_QUERY` names a program that
+//! takes a trace and a query for Perfetto's trace processor, and prints tab-separated rows.
+
+use std::fs;
+
+use crate::harness::*;
+
+const TRACKS: &str = "
+    SELECT perf_session_id, cpu, name, CAST(is_timebase AS INT), count(*), CAST(max(value) AS INT)
+    FROM perf_counter_track t JOIN counter c ON c.track_id = t.id
+    GROUP BY perf_session_id, cpu, name, is_timebase ORDER BY 1, 2, 3";
+const SAMPLES: &str = "SELECT count(*) FROM perf_sample";
+
+fn variable(name: &str) -> Option<String> {
+    std::env::var(name).ok().or_else(|| skipped(&format!("{name} is not set")))
+}
+
+fn expected_tracks(folder: &str) -> Vec<String> {
+    let table = fs::read_to_string(format!("{folder}/perfetto/tracks.tsv")).unwrap();
+    table.lines().skip(1).map(String::from).collect()
+}
+
+#[test]
+fn duckdb_finds_the_tracks_of_the_trace_processor() {
+    let (desk, Some(folder)) = (Desk::new(), variable("PTPIPE_REFERENCE")) else { return };
+    let Some(python) = desk.python_with("duckdb") else { return };
+    desk.tabulate(&format!("{folder}/perfetto/sessions.pftrace"));
+    let script = "import duckdb, sys
+for name in ('perf_sample', 'perf_counter_track', 'counter'):
+    duckdb.read_parquet(f'tables/{name}.parquet').create_view(name)
+for row in duckdb.sql(sys.argv[1]).fetchall(): print(*row, sep='\\t')";
+    let query = |sql| stdout(desk.command(&python).args(["-c", script, sql]).output().unwrap());
+    assert_eq!(query(SAMPLES), "356\n");
+    assert_eq!(query(TRACKS).lines().collect::<Vec<_>>(), expected_tracks(&folder));
+}
+
+#[test]
+fn the_trace_processor_finds_its_tracks_in_our_timeline() {
+    let (desk, Some(folder)) = (Desk::new(), variable("PTPIPE_REFERENCE")) else { return };
+    let Some(tool) = variable("PTPIPE_PERFETTO_QUERY") else { return };
+    desk.run(&format!("pt-decode {folder}/perfetto/sessions.pftrace --format perfetto -o out"));
+    let query = |sql| {
+        let rows = stdout(desk.command(&tool).args(["out", sql]).output().unwrap());
+        rows.lines().map(String::from).collect::<Vec<_>>()
+    };
+    assert_eq!(query(SAMPLES), ["356"]);
+    assert_eq!(query(TRACKS), expected_tracks(&folder));
+}
+
+#[test]
+fn the_samples_beside_a_real_trace_arrive() {
+    let (desk, Some(folder)) = (Desk::new(), variable("PTPIPE_REFERENCE")) else { return };
+    desk.tabulate(&format!("{folder}/hardware/perf-4.14/perf.data"));
+    assert_eq!(desk.rows("perf_sample", "cpu perf_session_id"), ["null 0"; 15]);
+    assert_eq!(desk.rows("perf_counter_track", "name cpu is_timebase"), ["cpu-cycles null true"]);
+}
