@@ -13,7 +13,7 @@ use super::{Command, UsageError, note, size};
 use crate::Recording;
 use crate::convert::{self, Gathered};
 
-/// About a second of decoding.
+/// Enough that the code, which each shard repeats, is a small part of it.
 const DEFAULT_SHARD_SIZE: u64 = 256 << 20;
 
 /// Write an Intel PT recording in another form: for keeping, or for perf, LLDB or libipt
