@@ -6,6 +6,7 @@ use std::path::Path;
 
 use anyhow::Result;
 use bytes::Bytes;
+use itertools::Itertools;
 use ptpipe_decoder::clock::Tsc;
 use ptpipe_decoder::ids::Stream;
 use ptpipe_decoder::psb;
@@ -15,6 +16,9 @@ use crate::frame::{Block, BlockKind, Frame, Header, Stored};
 use crate::input::{map, map_path};
 use crate::split::edge_at;
 use crate::{Hints, Recording};
+
+/// With more frames of samples than this, an input goes to a temporary file.
+const SAMPLE_FRAMES_IN_MEMORY: usize = 32;
 
 /// The frames of a recording, with its trace left where it is until it is needed.
 pub struct Saved {
@@ -33,9 +37,19 @@ impl Saved {
         if let Some(saved) = file.and_then(|file| Self::indexed(&file, hints)) {
             return saved;
         }
-        let recording = Recording::open(path, hints)?;
+        let mut recording = Recording::open(path, hints)?;
         if path.is_some_and(|path| path.is_file() || path.is_dir()) {
-            return Ok(Self::collect(recording));
+            let (header, mut rest) = (recording.header.clone(), recording.frames());
+            let mut samples = 0;
+            let first = rest.by_ref().take_while_inclusive(|frame| {
+                samples += usize::from(matches!(frame, Frame::Samples(_)));
+                samples <= SAMPLE_FRAMES_IN_MEMORY
+            });
+            let first = first.collect_vec();
+            recording = Recording::new(header, first.into_iter().chain(rest));
+            if samples <= SAMPLE_FRAMES_IN_MEMORY {
+                return Ok(Self::collect(recording));
+            }
         }
         let spill = tempfile::tempfile()?;
         recording.write(&spill)?;

@@ -60,7 +60,7 @@ impl Index {
 #[derive(Clone, Debug)]
 pub(crate) enum Stored {
     Read(Frame),
-    /// A frame of trace that has not been touched, and the watermarks after it.
+    /// A frame of trace or samples that has not been touched, and the watermarks after it.
     Unread(Unread),
 }
 
@@ -70,7 +70,8 @@ pub(crate) struct Unread {
     stage: Stage,
     /// Up to the next frame that the index has.
     positions: Range<u64>,
-    stream: Stream,
+    /// `None` for samples.
+    stream: Option<Stream>,
     /// Whether the trace watermark is another after it.
     pub raises_watermark: bool,
 }
@@ -89,10 +90,12 @@ impl Stored {
         for (index, entry) in entries.iter().enumerate() {
             let positions = entry.position..end_of(index + 1);
             ensure!(!positions.is_empty(), "the index is out of order");
-            let Some((stream, _)) = entry.trace else {
+            let stream = entry.trace.map(|(stream, _)| stream);
+            let frame = || file.get(entry.position as usize..).unwrap_or_default();
+            if stream.is_none() && !frame().starts_with(&kind::SAMPLES.to_le_bytes()) {
                 frames.extend(read(positions)?);
                 continue;
-            };
+            }
             let raises_watermark =
                 entries.get(index + 1).is_none_or(|next| next.time != entry.time);
             frames.push(Self::Unread(Unread {
@@ -113,7 +116,7 @@ impl Stored {
             Self::Read(Frame::Blocks(blocks)) => Some((blocks.stream, blocks.bytes.len() as u64)),
             Self::Read(_) => None,
             Self::Unread(Unread { stream, positions, .. }) => {
-                Some((*stream, positions.end - positions.start))
+                Some(((*stream)?, positions.end - positions.start))
             }
         }
     }

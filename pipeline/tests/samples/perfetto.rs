@@ -173,7 +173,10 @@ fn read(bytes: Vec<u8>) -> anyhow::Result<Vec<Frame>> {
 fn more_samples_than_fit_in_memory_come_in_time_order() {
     const COUNT: u64 = 150_000;
     let samples = (0..COUNT).flat_map(|index| sample(1, index * 7919 % COUNT, &[]));
-    let frames = read(samples.collect()).unwrap().into_iter();
+    let trace: Vec<u8> = samples.collect();
+    let summary = Desk::with("in.pftrace", &trace).summary("in.pftrace --time 0.00014,");
+    assert_eq!(summary["samples"], 10_000);
+    let frames = read(trace).unwrap().into_iter();
     let samples =
         frames.flat_map(|it| if let Frame::Samples(it) = it { it.samples } else { vec![] });
     assert!(samples.map(|sample| sample.time.0).eq(0..COUNT));
