@@ -79,6 +79,7 @@ impl Clock {
     }
 
     /// Takes in the next packet. Returns the time if it was a TSC or an MTC that gave one.
+    #[inline(always)]
     pub fn update(&mut self, packet: &Packet) -> Option<Tsc> {
         let exact = match *packet {
             Packet::Tsc(low) => {

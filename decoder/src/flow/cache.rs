@@ -173,6 +173,7 @@ impl StepCache {
     }
 
     /// Whether a step used up a token, as opposed to a return address or nothing.
+    #[inline]
     pub(super) fn took_token(&self, id: StepId) -> bool {
         // Only tokens have a kind in their high half.
         self.transitions.token(id).0 >> 32 != 0

@@ -40,17 +40,11 @@ impl std::ops::AddAssign for Tally {
 
 impl Counts {
     /// Counts `steps`, and returns what they add up to.
+    #[inline]
     pub fn add(&mut self, steps: &[StepId], cache: &StepCache) -> Tally {
-        let known = self.counters.len();
-        self.counters.extend((known..cache.len()).map(|id| {
-            let step = cache.step(StepId::at(id));
-            let pause = match step.pause {
-                None => 0,
-                Some(Pause::Hardware) => 1,
-                Some(Pause::Software) => 1 << PAUSE_BITS,
-            };
-            Counter { count: 0, weight: step.instructions() << (2 * PAUSE_BITS) | pause }
-        }));
+        if self.counters.len() < cache.len() {
+            self.grow(cache);
+        }
         let counters = self.counters.as_mut_slice();
         let mut tally = Tally::default();
         for steps in steps.chunks(PAUSE_MASK as usize) {
@@ -67,6 +61,20 @@ impl Counts {
             };
         }
         tally
+    }
+
+    #[cold]
+    fn grow(&mut self, cache: &StepCache) {
+        let known = self.counters.len();
+        self.counters.extend((known..cache.len()).map(|id| {
+            let step = cache.step(StepId::at(id));
+            let pause = match step.pause {
+                None => 0,
+                Some(Pause::Hardware) => 1,
+                Some(Pause::Software) => 1 << PAUSE_BITS,
+            };
+            Counter { count: 0, weight: step.instructions() << (2 * PAUSE_BITS) | pause }
+        }));
     }
 
     /// Each step that ran, with its count. Starts afresh, as [`super::Sink::forget`] requires.

@@ -105,6 +105,7 @@ impl Transitions {
         &self.slots
     }
 
+    #[inline]
     pub fn token(&self, step: StepId) -> Token {
         self.links[step.index()].0
     }

@@ -70,6 +70,7 @@ impl Batch {
         self.tokens[self.len] = Token::END;
     }
 
+    #[inline]
     pub(super) fn note(&mut self, content: Content, offset: usize) {
         self.notes.push(Note { token: self.len, offset, content });
     }

@@ -19,7 +19,7 @@ pub use table::Wanted;
 use crate::clock::Clock;
 use crate::cpu::Quirks;
 use crate::flow::Event;
-use crate::packet::{Ip, Packet, Parser, Tnt, padding};
+use crate::packet::{Ip, Packet, Parser, Tnt, mtc_or_cyc, padding};
 use table::{Recipe, TABLE};
 
 /// More events than any CPU reports at one place.
@@ -125,7 +125,7 @@ impl Lexer {
                 if token != Token::TIMING {
                     (batch.tokens[batch.len], batch.offsets[batch.len]) = (token, offset);
                     batch.len += 1;
-                } else if let Ok((packet, _)) = self.parser.parse(&bytes[offset.into()..]) {
+                } else if let Some(packet) = mtc_or_cyc(&bytes[offset.into()..]) {
                     self.time(&packet, base + usize::from(offset), batch);
                 }
             }
@@ -290,6 +290,7 @@ impl Lexer {
         Ok(Some(address))
     }
 
+    #[inline(always)]
     fn time(&mut self, packet: &Packet, offset: usize, batch: &mut Batch) {
         if let Packet::Tsc(tsc) = *packet
             && self.last_tsc.replace(tsc).is_some_and(|last| crate::clock::goes_back(last, tsc))

@@ -7,7 +7,7 @@ mod parse;
 mod tnt;
 
 pub use ip::Ip;
-pub(crate) use parse::OVF;
+pub(crate) use parse::{OVF, mtc_or_cyc};
 pub use parse::{PacketError, PacketErrorKind, Packets, Parser};
 pub use tnt::Tnt;
 

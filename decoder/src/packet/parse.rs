@@ -55,6 +55,7 @@ pub struct Parser {
     pub(crate) quirks: Quirks,
 }
 
+const MTC: u8 = 0x59;
 /// The bytes of an OVF packet.
 pub(crate) const OVF: [u8; 2] = [0x02, 0xf3];
 
@@ -163,11 +164,10 @@ fn packet(input: &[u8], block: Option<bool>) -> Parsed<'_, Packet> {
         0x00 => Ok((input, Packet::Pad)),
         0x02 => extended(input),
         0x19 => uint(7).map(Packet::Tsc).parse(input),
-        0x59 => le_u8.map(Packet::Mtc).parse(input),
         0x99 => mode(input),
         0xd9 => trig(input),
         _ if header & 0b01 == 0 => Ok((input, Packet::Tnt8(tnt((header >> 1).into())?))),
-        _ if header & 0b11 == 0b11 => cyc(header, input),
+        _ if header == MTC || header & 0b11 == 0b11 => timing(header, input),
         _ => {
             let packet = match header & 0x1f {
                 0x0d => Packet::Tip,
@@ -179,6 +179,19 @@ fn packet(input: &[u8], block: Option<bool>) -> Parsed<'_, Packet> {
             ip(header >> 5, input).map(|(rest, ip)| (rest, packet(ip)))
         }
     }
+}
+
+/// The MTC or CYC at the start of `bytes`. Inlined on its own, it is several times as fast as
+/// [`Parser::parse`].
+#[inline(always)]
+pub(crate) fn mtc_or_cyc(bytes: &[u8]) -> Option<Packet> {
+    let (&header, input) = bytes.split_first()?;
+    timing(header, input).ok().map(|(_, packet)| packet)
+}
+
+#[inline(always)]
+fn timing(header: u8, input: &[u8]) -> Parsed<'_, Packet> {
+    if header == MTC { le_u8.map(Packet::Mtc).parse(input) } else { cyc(header, input) }
 }
 
 fn extended(input: &[u8]) -> Parsed<'_, Packet> {
@@ -272,7 +285,7 @@ fn mode(input: &[u8]) -> Parsed<'_, Packet> {
     Ok((input, packet))
 }
 
-#[inline]
+#[inline(always)]
 fn cyc(header: u8, mut input: &[u8]) -> Parsed<'_, Packet> {
     let (mut cycles, mut shift, mut more) = (u64::from(header >> 3), 5, bit(header, 2));
     while more {

@@ -125,7 +125,17 @@ fn one_thread(race: &mut Race, subject: &Subject) -> Result<()> {
 /// Both sides are whole processes, and may use every core.
 fn many_threads(race: &mut Race, subject: &Subject) -> Result<()> {
     race.pin(false)?;
-    let mut peer = if subject.path.extension().is_some_and(|extension| extension == "json") {
+    let mut row = |format: &str, peer: &str, command: &mut Command| {
+        let ours = || run(&mut subject.command("pt-decode", &["--format", format]));
+        race.row(
+            &format!("{format}, whole process, {}", subject.name),
+            peer,
+            subject.trace_len(),
+            ours,
+            || run(command),
+        )
+    };
+    if subject.path.extension().is_some_and(|extension| extension == "json") {
         let mut lldb = Command::new("lldb-22");
         lldb.args(["--batch", "--one-line", &format!("trace load {:?}", subject.path)]);
         // Each process is a target, and LLDB decodes a thread when it is asked about it.
@@ -137,16 +147,21 @@ fn many_threads(race: &mut Race, subject: &Subject) -> Result<()> {
                 "thread trace dump info all",
             ]);
         }
-        lldb
-    } else {
+        return row("profile", "lldb-22", &mut lldb);
+    }
+    for (format, peer, options) in [
+        ("ips", "perf script --itrace=i1i", "-F ip"),
+        ("profile", "perf report --itrace=i1i", "--stdio"),
+        ("branches", "perf script --itrace=b", "--ns -F pid,tid,time,flags,ip,sym,symoff,addr"),
+        ("calls", "perf script --call-trace", ""),
+    ] {
         let mut perf = Command::new("perf");
-        perf.args(["report", "--stdio", "--itrace=i1i", "--input"]).arg(&subject.path);
+        perf.args(peer.split(' ').skip(1))
+            .args(options.split_whitespace())
+            .arg("--input")
+            .arg(&subject.path);
         perf.args(subject.symfs.iter().flat_map(|symfs| ["--symfs".as_ref(), symfs.as_os_str()]));
-        perf
-    };
-    let name = peer.get_program().display().to_string();
-    let ours = || run(&mut subject.command("pt-decode", &["--format", "profile"]));
-    race.row(&format!("whole process, {}", subject.name), &name, subject.trace_len(), ours, || {
-        run(&mut peer)
-    })
+        row(format, peer, &mut perf)?;
+    }
+    Ok(())
 }
