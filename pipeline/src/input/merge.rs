@@ -19,6 +19,8 @@ use crate::split::edge_at;
 pub const CHUNK_LEN: usize = 512 << 10;
 /// With many streams, chunks shrink so that one of each adds up to about this.
 const ROUND_LEN: usize = 8 << 20;
+/// They shrink for a short input too, so that a report can begin while the rest is being decoded.
+const MIN_ROUNDS: usize = 32;
 /// The end of a chunk nearly always has a PSB within this many bytes.
 const TAIL_LEN: usize = 32 << 10;
 
@@ -58,9 +60,19 @@ impl Indexed {
             tracks.len() < 2 || header.setup.conversion.is_none() && !tracks.iter().any(has_time);
         let watermark =
             Watermark { trace: if in_order { Tsc::MAX } else { Tsc::MIN }, ..Watermark::FINAL };
+        let chunks = tracks.iter().flat_map(|track| &track.frames);
+        let len: usize = chunks
+            .map(|frame| if let Frame::Chunk(chunk) = frame { chunk.bytes.len() } else { 0 })
+            .sum();
+        let round_len = ROUND_LEN.min(len / MIN_ROUNDS);
         let merge = Merge {
             clock,
-            chunk_len: (ROUND_LEN / tracks.len().max(1)).clamp(TAIL_LEN, CHUNK_LEN),
+            chunk_len: if in_order {
+                CHUNK_LEN
+            } else {
+                (round_len / tracks.len()).clamp(TAIL_LEN, CHUNK_LEN)
+            },
+            mark_len: round_len.min(CHUNK_LEN),
             turns: (0..tracks.len()).map(|index| Reverse((Tsc::MIN, index))).collect(),
             tracks,
             watermark,
@@ -81,6 +93,8 @@ impl Indexed {
 struct Merge {
     clock: ClockConfig,
     chunk_len: usize,
+    /// The bytes from one watermark to the next.
+    mark_len: usize,
     tracks: Vec<Track>,
     /// Each unfinished track, by a time that none of its unsplit trace is older than.
     turns: BinaryHeap<Reverse<(Tsc, usize)>>,
@@ -94,7 +108,7 @@ impl Iterator for Merge {
 
     fn next(&mut self) -> Option<Frame> {
         let &Reverse((mut time, index)) = self.turns.peek()?;
-        if time > self.watermark.trace && self.unmarked >= CHUNK_LEN {
+        if time > self.watermark.trace && self.unmarked >= self.mark_len {
             (self.watermark.trace, self.unmarked) = (time, 0);
             return Some(Frame::Watermark(self.watermark));
         }
