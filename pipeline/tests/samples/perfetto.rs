@@ -231,7 +231,7 @@ fn write_the_fuzz_seed() {
 }
 
 #[test]
-#[ignore = "it writes the 330 MB that the rate of import is measured on"]
+#[ignore = "it writes the 287 MB that the rate of import is measured on"]
 fn write_ten_million_samples() {
     let path = concat!(env!("CARGO_TARGET_TMPDIR"), "/ten-million.pftrace");
     let mut out = std::io::BufWriter::new(std::fs::File::create(path).unwrap());

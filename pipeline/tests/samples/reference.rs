@@ -56,3 +56,12 @@ fn the_samples_beside_a_real_trace_arrive() {
     assert_eq!(desk.rows("perf_sample", "cpu perf_session_id"), ["null 0"; 15]);
     assert_eq!(desk.rows("perf_counter_track", "name cpu is_timebase"), ["cpu-cycles null true"]);
 }
+
+#[test]
+fn functions_of_one_name_share_a_row() {
+    let (desk, Some(folder)) = (Desk::new(), variable("PTPIPE_REFERENCE")) else { return };
+    let input = format!("{folder}/simulated/mixed-mtc/perf.data --symfs {folder}/simulated/root");
+    let mut rows = desk.tabulate(&format!("{input} --max-depth 1")).rows("functions", "name calls");
+    rows.retain(|row| row.starts_with("strchrnul@plt "));
+    assert_eq!(rows, ["strchrnul@plt 980"]);
+}

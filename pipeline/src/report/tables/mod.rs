@@ -3,9 +3,11 @@
 mod file;
 mod samples;
 
+use std::cmp::Reverse;
 use std::path::Path;
 
 use anyhow::Result;
+use indexmap::IndexMap;
 use parquet::data_type::ByteArray;
 use ptpipe_decoder::clock::{Tsc, TscConversion};
 use ptpipe_decoder::ids::Thread;
@@ -110,8 +112,16 @@ impl Tables {
 
         let columns = [("name", Text), ("module", Text), ("instructions", Int), ("calls", Int)];
         let mut functions = Table::new(&mut self.drafts, "functions", columns)?;
+        // Static functions can share a name, and the tables are joined and merged by names.
+        let mut totals = IndexMap::<_, (u64, Option<u64>)>::new();
         for count in profile.functions(&ledger.images) {
-            functions.push(row![count.name, count.module, count.instructions, count.calls])?;
+            let (instructions, calls) = totals.entry((count.name, count.module)).or_default();
+            *instructions += count.instructions;
+            *calls = count.calls.map(|more| more + calls.unwrap_or(0));
+        }
+        totals.sort_by_key(|_, &(instructions, _)| Reverse(instructions));
+        for ((name, module), (instructions, calls)) in totals {
+            functions.push(row![name, module, instructions, calls])?;
         }
         functions.finish()?;
         self.drafts.commit(&ledger.ending)
