@@ -24,7 +24,7 @@ pub fn write_frames(
 
 /// The recording with its code in its frames, and the images that have been looked for.
 pub(super) fn embedded(recording: Recording) -> (Recording, Images) {
-    let images = Images::new(&recording.header);
+    let images = Images::for_copying(&recording.header);
     let header = Header { symfs: None, ..recording.header.clone() };
     let mut embedder = Embedder { images: images.clone(), seen: BTreeSet::new() };
     let frames = recording.frames().flat_map(move |frame| embedder.embed(frame));

@@ -137,7 +137,7 @@ impl Gathered {
 impl Gatherer {
     pub fn new(header: &Header) -> Result<Self> {
         let (ending, sideband, traces, spool) = Default::default();
-        let (header, images) = (header.clone(), Images::new(header));
+        let (header, images) = (header.clone(), Images::for_copying(header));
         Ok(Self {
             gathered: Gathered { ending, samples: 0, header, images, sideband, traces, spool },
             spool: BufWriter::new(tempfile::tempfile().context("cannot make a temporary file")?),

@@ -18,21 +18,13 @@ pub use gather::Gathered;
 pub use shards::write_shards;
 
 use crate::image::Images;
-use crate::image::elf::Elf;
 
 /// Of more missing images than this, only the number is given.
 const MAX_NOTES: usize = 5;
 
-/// Says which images have no bytes, and why, and which files were copied that may be no programs.
+/// Says which images have no bytes, and why.
 fn note_images(images: &Images, notes: &mut Vec<String>) {
     let images = images.all();
-    for image in &images {
-        if let (Some(path), Ok(bytes)) = (image.file(), image.bytes())
-            && Elf::parse(bytes).is_err()
-        {
-            notes.push(format!("{} is mapped as code, but is no ELF file", path.display()));
-        }
-    }
     let missing: Vec<_> = images.iter().filter_map(|image| image.bytes().err()).collect();
     notes.extend(missing.iter().take(MAX_NOTES).map(|why| format!("code left out: {why}")));
     if missing.len() > MAX_NOTES {

@@ -6,6 +6,8 @@ mod read;
 mod wire;
 mod write;
 
+use std::path::PathBuf;
+
 use bytes::Bytes;
 use minicbor::bytes::ByteVec;
 use minicbor::{Decode, Encode};
@@ -35,6 +37,9 @@ pub struct Header {
     /// A directory to take as the root of the recording machine's files.
     #[n(2)]
     pub symfs: Option<ByteVec>,
+    /// The files that this process's user named as raw code. It is never written.
+    #[cbor(skip)]
+    pub raw_files: Vec<PathBuf>,
 }
 
 /// How far along the pipeline frames are.

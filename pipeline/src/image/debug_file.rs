@@ -71,15 +71,15 @@ fn first(
 
 /// Where a file of the recording machine may be: in the symfs, or at the same path here.
 fn places(image: &Image, path: &[u8]) -> Vec<PathBuf> {
-    let in_symfs = image.symfs.iter().map(|symfs| under(symfs, path));
+    let in_symfs = image.files.symfs.iter().map(|symfs| under(symfs, path));
     in_symfs.chain(path.starts_with(b"/").then(|| bytes_path(path))).collect()
 }
 
 fn by_build_id(image: &Image, build_id: &[u8]) -> Vec<PathBuf> {
     let Some((first, rest)) = build_id.split_first() else { return Vec::new() };
     let path = format!("{DEBUG_ROOT}/.build-id/{first:02x}/{}.debug", hex::encode(rest));
-    let cached =
-        ["debug", "elf"].map(|file| Finder::new(image.symfs.as_deref()).cached(build_id, file));
+    let cached = ["debug", "elf"]
+        .map(|file| Finder::new(image.files.symfs.as_deref()).cached(build_id, file));
     [places(image, path.as_bytes()), cached.concat()].concat()
 }
 

@@ -39,8 +39,16 @@ pub(crate) use unnamed::{PLT, PLT_SUFFIX};
 /// The images of one recording. Clones share them.
 #[derive(Clone, Debug, Default)]
 pub struct Images {
-    symfs: Option<PathBuf>,
+    files: Arc<Files>,
     known: Arc<RwLock<Known>>,
+}
+
+/// Which files on this machine may stand for images.
+#[derive(Debug, Default)]
+struct Files {
+    symfs: Option<PathBuf>,
+    /// If set, the only ones that may do so without being ELF files.
+    raw: Option<Vec<PathBuf>>,
 }
 
 #[derive(Debug, Default)]
@@ -56,7 +64,7 @@ pub struct Image {
     name: ImageName,
     /// `None` if the recording has a name and nothing else.
     content: Option<Content>,
-    symfs: Option<PathBuf>,
+    files: Arc<Files>,
     bytes: OnceLock<Result<Found, String>>,
     symbols: OnceLock<Symbols>,
     dwarf: OnceLock<Option<Dwarf>>,
@@ -68,7 +76,18 @@ type Found = (Sparse, Option<PathBuf>);
 impl Images {
     /// No images yet, for the recording that `header` opens.
     pub fn new(header: &Header) -> Self {
-        Self { symfs: header.symfs.as_ref().map(|path| bytes_path(path)), known: Arc::default() }
+        Self::with(header, None)
+    }
+
+    /// As [`Images::new`], for bytes that go into a file that may be passed on. A recording can name
+    /// any path, so of this machine's files only programs are used, and those that the user named.
+    pub fn for_copying(header: &Header) -> Self {
+        Self::with(header, Some(header.raw_files.clone()))
+    }
+
+    fn with(header: &Header, raw: Option<Vec<PathBuf>>) -> Self {
+        let symfs = header.symfs.as_ref().map(|path| bytes_path(path));
+        Self { files: Arc::new(Files { symfs, raw }), known: Arc::default() }
     }
 
     /// The image with this name. The first call for a name says where its bytes are.
@@ -77,10 +96,10 @@ impl Images {
         if let Some(image) = known.by_name.get(name) {
             return image.clone();
         }
-        let (id, symfs, (bytes, symbols, dwarf)) =
-            (ImageId::fresh(), self.symfs.clone(), Default::default());
+        let (id, files, (bytes, symbols, dwarf)) =
+            (ImageId::fresh(), self.files.clone(), Default::default());
         let image =
-            Arc::new(Image { id, name: name.clone(), content, symfs, bytes, symbols, dwarf });
+            Arc::new(Image { id, name: name.clone(), content, files, bytes, symbols, dwarf });
         known.by_name.insert(name.clone(), image.clone());
         known.by_id.insert(id, image.clone());
         image
@@ -178,7 +197,7 @@ impl Image {
 
     fn search(&self, told: Option<PathBuf>) -> Result<Found> {
         let is_told = told.is_some();
-        let (path, bytes) = Finder::new(self.symfs.as_deref()).image(&self.name, told)?;
+        let (path, bytes) = Finder::new(self.files.symfs.as_deref()).image(&self.name, told)?;
         // Where the perf.data reader finds a module, it links it and passes on the result.
         let is_module = self
             .name
@@ -190,7 +209,16 @@ impl Image {
             "{} is a kernel module that could not be linked: record with --kcore",
             path.display()
         );
-        Ok((Sparse::whole(bytes), Some(path)))
+        let bytes = Sparse::whole(bytes);
+        ensure!(
+            self.files
+                .raw
+                .as_ref()
+                .is_none_or(|named| named.contains(&path) || Elf::parse(&bytes).is_ok()),
+            "{} is no ELF file, and is copied only if --raw names it",
+            path.display()
+        );
+        Ok((bytes, Some(path)))
     }
 }
 

@@ -139,6 +139,8 @@ impl Hints {
             ensure!(symfs.is_dir(), "--symfs {}: no such directory", symfs.display());
             header.symfs = Some(path_bytes(&absolute(symfs)?).into());
         }
+        header.raw_files =
+            self.raw.iter().map(|raw| absolute(&raw.path)).collect::<Result<_, _>>()?;
         let setup = &mut header.setup;
         setup.cpu = self.cpu.or(setup.cpu);
         setup.clock.mtc_period = self.mtc_freq.or(setup.clock.mtc_period);

@@ -206,3 +206,14 @@ fn processes_that_take_turns_at_two_ids_inherit_each_mapping_once() {
         .ok("pt-convert perf.data --symfs . --to bundle -o bundle");
     assert_eq!(folder.ips("bundle"), [AT, AT + 1]);
 }
+
+#[test]
+fn a_file_that_is_no_program_is_copied_only_if_the_command_line_names_it() {
+    let (folder, _) = simulated(0);
+    folder.write("private", "a secret").ok("pt-split x.ptf --raw private:0x1000 -o naming.ptf");
+    let copies = |output: &str| folder.read(output).windows(8).any(|bytes| bytes == b"a secret");
+    let (_, notes) = folder.ok("pt-convert naming.ptf --to frames -o without");
+    assert_has(&notes, "private is no ELF file, and is copied only if --raw names it");
+    folder.ok("pt-convert x.ptf --raw private:0x1000 --to frames -o with");
+    assert_eq!((copies("without"), copies("with")), (false, true));
+}
