@@ -50,7 +50,9 @@ fn a_truncation_whose_record_was_lost_is_a_gap_too() {
     // The recorder may drain meanwhile, so go on until it has missed a record.
     let missed = eventually(|| {
         event.rings(|rings| {
-            (0..400).for_each(|_| rings.switch_in(main));
+            while rings.lost_records == 0 {
+                rings.switch_in(main);
+            }
             rings.write(&noise(1, 40_000));
             (rings.lost_records > 0).then_some(rings.written)
         })
