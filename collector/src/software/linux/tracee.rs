@@ -32,9 +32,14 @@ impl Tracee {
         Ok(ptrace::setregs(self.pid(), *registers)?)
     }
 
-    /// The number that comes with an event: a thread id, or the status of an exit.
+    /// The thread id that comes with the event of a clone or an exec.
     pub fn message(self) -> io::Result<u32> {
-        Ok(ptrace::getevent(self.pid())? as u32)
+        let message = ptrace::getevent(self.pid())?;
+        // A kill moves a stopped thread on to its exit event, whose message is a status.
+        if ptrace::getsiginfo(self.pid())?.si_code >> 8 == libc::PTRACE_EVENT_EXIT {
+            return Err(Errno::ESRCH.into());
+        }
+        Ok(message as u32)
     }
 
     /// Swaps the eight bytes at `address`, even in code.
@@ -164,5 +169,25 @@ impl Injector<'_> {
                 _ => 0,
             };
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_status_of_a_killed_thread_is_no_thread_id() {
+        let mut child = std::process::Command::new("sleep").arg("60").spawn().unwrap();
+        let (tracee, mut events) = (Tracee(child.id()), Events::default());
+        ptrace::seize(tracee.pid(), ptrace::Options::PTRACE_O_TRACEEXIT).unwrap();
+        tracee.interrupt().unwrap();
+        assert_eq!(events.take(tracee).unwrap(), Event::Paused);
+        tracee.kill(Signal::SIGKILL);
+        assert_eq!(events.take(tracee).unwrap(), Event::Exiting);
+        let message = tracee.message();
+        tracee.resume().unwrap();
+        child.wait().unwrap();
+        assert_eq!(message.unwrap_err().raw_os_error(), Some(libc::ESRCH));
     }
 }
