@@ -32,14 +32,19 @@ impl Tracee {
         Ok(ptrace::setregs(self.pid(), *registers)?)
     }
 
-    /// The thread id that comes with the event of a clone or an exec.
-    pub fn message(self) -> io::Result<u32> {
-        let message = ptrace::getevent(self.pid())?;
+    /// The number that comes with an event: a thread id, or the status of an exit.
+    fn message(self) -> io::Result<u32> {
+        Ok(ptrace::getevent(self.pid())? as u32)
+    }
+
+    /// The child of a clone, or the thread as it was before an exec.
+    pub fn relative(self) -> io::Result<Self> {
+        let message = self.message()?;
         // A kill moves a stopped thread on to its exit event, whose message is a status.
         if ptrace::getsiginfo(self.pid())?.si_code >> 8 == libc::PTRACE_EVENT_EXIT {
             return Err(Errno::ESRCH.into());
         }
-        Ok(message as u32)
+        Ok(Self(message))
     }
 
     /// Swaps the eight bytes at `address`, even in code.
@@ -185,9 +190,9 @@ mod tests {
         assert_eq!(events.take(tracee).unwrap(), Event::Paused);
         tracee.kill(Signal::SIGKILL);
         assert_eq!(events.take(tracee).unwrap(), Event::Exiting);
-        let message = tracee.message();
+        let relative = tracee.relative();
         tracee.resume().unwrap();
         child.wait().unwrap();
-        assert_eq!(message.unwrap_err().raw_os_error(), Some(libc::ESRCH));
+        assert_eq!(relative.unwrap_err().raw_os_error(), Some(libc::ESRCH));
     }
 }

@@ -20,7 +20,7 @@ impl Tracer<'_> {
     /// `tracee` is at the event of an exec, for which it has taken over the id of its process.
     pub(super) fn exec(&mut self, tracee: Tracee) -> Result<()> {
         let id = ids::Thread::new(tracee.0, tracee.0);
-        let former = Tracee(tracee.message()?);
+        let former = tracee.relative()?;
         let outlet = if former == tracee {
             self.remove(tracee)
         } else {
@@ -68,7 +68,7 @@ impl Tracer<'_> {
 
     /// `parent` is at the event of a clone.
     pub(super) fn clone(&mut self, parent: Tracee, home: SpaceId) -> Result<()> {
-        let child = Tracee(parent.message()?);
+        let child = parent.relative()?;
         let space = self.spaces.get_mut(&home).expect("it has a thread");
         let (thread, cache) = space.thread(parent);
         thread.drain(cache, &mut self.context)?;
